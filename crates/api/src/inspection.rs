@@ -1,6 +1,10 @@
 //! What a node reports about itself on request, beyond its status. Each part is a message of the node API.
 
-use std::{net::SocketAddr, path::PathBuf, str::FromStr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    str::FromStr,
+};
 
 use evenkeel_config::{Component, Sha256};
 use evenkeel_pki::{CertificateAuthority, Details};
@@ -82,6 +86,15 @@ pub struct Examination {
     pub dates: Dates,
     pub disks: Vec<DiskTest>,
     pub resolvers: Vec<ResolverTest>,
+    /// What the node's probe gets for the name of a Service. Absent if it has no probe.
+    #[serde(default)]
+    pub cluster_dns: Option<DnsAnswer>,
+    /// Empty if the host's resolvers or cluster DNS answer nothing, so that there is nothing to compare.
+    #[serde(default)]
+    pub lookups: Vec<LookupTest>,
+    /// All of the host's resolvers are on loopback or have IPv6 addresses.
+    #[serde(default)]
+    pub lacks_pod_resolver: bool,
     /// The line in which a CoreDNS on this node has reported a loop.
     pub dns_loop: Option<String>,
     /// One leads to the node itself, and shows which of its ports are open at all.
@@ -117,6 +130,35 @@ pub struct ResolverTest {
     pub answers: bool,
 }
 
+/// One name from outside the cluster, as the host resolves it and as a pod does.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LookupTest {
+    pub name: String,
+    pub of_host: DnsAnswer,
+    pub of_pod: DnsAnswer,
+    /// The search domain that gave the pod its answer. A pod tries those first, and the host the name as it is.
+    pub search_domain: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum DnsAnswer {
+    Addresses(Vec<Ipv4Addr>),
+    /// There is no such name, or it has no IPv4 address.
+    NoAddress,
+    Refused,
+    ServerFailure,
+    Silent,
+}
+
+impl DnsAnswer {
+    /// After any other answer, a client asks its next resolver.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Addresses(_) | Self::NoAddress)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PathTest {
     pub to: String,
@@ -145,6 +187,21 @@ pub struct TunnelTest {
     pub largest_answered: Option<u32>,
     /// If the node's own address answers no ping either, that proves nothing about the tunnel.
     pub host_answers: bool,
+    /// Absent if it is not known.
+    #[serde(default)]
+    pub route: Option<PodRoute>,
+}
+
+/// How the kernel sends packets to another node's pods.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PodRoute {
+    Tunnel,
+    /// To the other node's address, with no tunnel.
+    Direct,
+    /// By a route that is not the overlay's, which the text describes.
+    Diverted(String),
+    Missing,
 }
 
 /// One of a node's logs.

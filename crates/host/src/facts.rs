@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
-    net::{IpAddr, Ipv4Addr},
+    net::Ipv4Addr,
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -27,7 +27,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use crate::{binaries, cgroups, containerd, mounts, netlink, procfs, sockets};
+use crate::{binaries, cgroups, containerd, mounts, netlink, procfs, resolver, sockets};
 
 const BINARY_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -67,7 +67,7 @@ fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
         memory_bytes: memory_bytes()?,
         routes: netlink::routes(&interfaces)?,
         interfaces,
-        resolvers: pod_resolvers(),
+        resolvers: resolver::conf_for_pods().1.pod_resolvers(),
         listeners: foreign_listeners(layouts)?,
         udp_sockets: sockets::udp_sockets()?,
         sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
@@ -125,7 +125,7 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
     let interfaces = netlink::interfaces()?;
     let interface = interfaces.iter().find(|interface| interface.addresses.iter().any(|own| own.addr() == address));
     let addressed = interfaces.iter().filter(|link| !link.addresses.is_empty());
-    let resolv_conf = resolv_conf();
+    let (resolv_conf, dns_settings) = resolver::conf_for_pods();
     Ok(Platform {
         systemd: systemd_is_init(),
         can_lower_oom_score: is_capable(CapabilitySet::SYS_RESOURCE) && !in_user_namespace(),
@@ -134,7 +134,8 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         owns_conntrack: ["/proc/sys/net/core/netdev_max_backlog", "/sys/module"]
             .iter()
             .all(|path| access(*path, Access::WRITE_OK).is_ok()),
-        resolvers: resolvers(&resolv_conf),
+        resolvers: dns_settings.pod_resolvers(),
+        rewritten_resolv_conf: dns_settings.for_kubelet(),
         resolv_conf: resolv_conf.exists().then_some(resolv_conf),
         mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,
         mtus: addressed.map(|link| (link.name.clone(), link.mtu)).collect(),
@@ -231,38 +232,9 @@ fn missing_features(release: &str) -> BTreeSet<KernelFeature> {
     features.into_iter().filter(|(_, present)| !present).map(|(feature, _)| feature).collect()
 }
 
-/// A resolver on loopback is a stub, which inside a pod would be the pod itself. These files name the real ones.
-fn resolv_conf() -> PathBuf {
-    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
-    let has_stub = |path: &Path| nameservers(path).iter().any(IpAddr::is_loopback);
-    let real = files.iter().map(Path::new).find(|path| !has_stub(path) && !resolvers(path).is_empty());
-    real.unwrap_or(Path::new(files[0])).into()
-}
-
-fn nameservers(path: &Path) -> Vec<IpAddr> {
-    let server = |line: &str| line.trim_start().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
-    procfs::text(path).lines().filter_map(server).collect()
-}
-
-fn resolvers(path: &Path) -> Vec<IpAddr> {
-    nameservers(path).into_iter().filter(|server| !server.is_loopback() && !server.is_unspecified()).collect()
-}
-
-/// The host's resolvers that a pod can reach.
-pub fn pod_resolvers() -> Vec<IpAddr> {
-    resolvers(&resolv_conf())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_stub_is_no_resolver_for_pods() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, "# nameserver 192.0.2.9\nnameserver 127.0.0.53\nnameserver\t192.0.2.1 # lan\n").unwrap();
-        assert_eq!(resolvers(file.path()), [IpAddr::from([192, 0, 2, 1])]);
-    }
 
     #[test]
     fn a_port_is_in_the_way_unless_a_binary_of_ours_holds_it() {

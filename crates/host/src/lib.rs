@@ -27,6 +27,7 @@ pub mod probe;
 pub mod process;
 pub mod procfs;
 pub mod reset;
+pub mod resolver;
 pub mod selinux;
 pub mod service;
 pub mod set_aside;

@@ -5,18 +5,22 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{Read, Write},
+    io::{self, ErrorKind, Read, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
-use evenkeel_plan::components::render::{ManagedFile, TOOL_HEAD};
+use anyhow::{Context, Result, anyhow};
+use evenkeel_plan::{
+    components::render::{ManagedFile, TOOL_HEAD},
+    host::checks::Finding,
+    node::preflight::managed_files,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     files::{self, Change},
-    stored_format,
+    mounts, stored_format,
 };
 
 const VERSION: u32 = 1;
@@ -53,6 +57,22 @@ fn is_our_tool(path: &Path) -> bool {
         && head == TOOL_HEAD.as_bytes()
 }
 
+/// What stands in the way of these files, as far as that shows without a write.
+pub fn preflight(wanted: &BTreeMap<PathBuf, ManagedFile>) -> Result<Vec<Finding>> {
+    let mounts = mounts::list()?;
+    let absent = wanted.keys().filter(|path| path.symlink_metadata().is_err());
+    let disks = absent.map(|path| Ok((path.clone(), mounts::disk(path, &mounts)?))).collect::<Result<_>>()?;
+    Ok(managed_files::check(wanted, &disks))
+}
+
+/// The cause of an error of [`ManagedFiles`], if no retry gets past it.
+pub fn lasting_cause(error: &anyhow::Error) -> Option<&io::Error> {
+    use ErrorKind::{AlreadyExists, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem};
+    let cause = error.downcast_ref::<io::Error>()?;
+    matches!(cause.kind(), ReadOnlyFilesystem | PermissionDenied | NotADirectory | IsADirectory | AlreadyExists)
+        .then_some(cause)
+}
+
 impl ManagedFiles {
     pub fn load(path: PathBuf) -> Result<Self> {
         let Some(bytes) = files::read_if_present(&path)? else {
@@ -69,7 +89,9 @@ impl ManagedFiles {
     }
 
     fn save(&self) -> Result<()> {
-        files::ensure_file(&self.path, &serde_json::to_vec_pretty(&self.list)?, 0o600).map(drop)
+        // As text, so that a fault of our own disk is not taken for one of the file's path.
+        let saved = files::ensure_file(&self.path, &serde_json::to_vec_pretty(&self.list)?, 0o600);
+        saved.map(drop).map_err(|error| anyhow!("{error:#}"))
     }
 
     /// `None` if the file is a tool, and someone else's program already has its name.
@@ -85,7 +107,10 @@ impl ManagedFiles {
         if is_tool && found.is_some() && !is_our_tool(path) {
             return Ok(None);
         }
-        ensure!(!path.is_dir(), "cannot write {}: it is a directory", path.display());
+        if path.is_dir() {
+            let error = io::Error::new(ErrorKind::IsADirectory, "it is a directory");
+            return Err(error).with_context(|| format!("cannot write {}", path.display()));
+        }
         if !self.list.files.contains_key(path) {
             let has_original = found.is_some() && !is_tool;
             if has_original && fs::symlink_metadata(original_of(path)).is_err() {
@@ -119,6 +144,8 @@ impl ManagedFiles {
                 // A rename between two hard links to one file does nothing.
                 files::remove_file(&original_of(path))?;
             }
+            // A read-only file system refuses even to remove a file that it never took.
+            Some(_) if fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound) => {}
             Some(Placed { is_tool, .. }) if !is_tool || is_our_tool(path) => drop(files::remove_file(path)?),
             _ => {}
         }

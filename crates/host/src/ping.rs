@@ -1,8 +1,8 @@
-//! Asks another host for an answer, by ICMP or by DNS.
+//! Asks another host for an answer by ICMP.
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{Ipv4Addr, UdpSocket},
     time::{Duration, Instant},
 };
 
@@ -56,21 +56,6 @@ fn echo_request(id: [u8; 2], size: u16) -> Vec<u8> {
     packet
 }
 
-/// Asks for the root's name servers. Any answer counts: a resolver for inside names alone refuses this.
-pub fn resolver_answers(resolver: SocketAddr) -> io::Result<bool> {
-    let any: IpAddr = if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
-    let id = fastrand::u16(..).to_be_bytes();
-    let query = [&id[..], b"\x01\0\0\x01\0\0\0\0\0\0\0\0\x02\0\x01"].concat();
-    for _ in 0..ROUNDS {
-        let is_sent = socket.connect(resolver).and_then(|()| socket.send(&query)).is_ok();
-        if is_sent && listen(&socket, |answer| answer.starts_with(&id))? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
 /// For one round, or until `is_enough` says so of the beginning of a packet.
 fn listen(socket: &UdpSocket, mut is_enough: impl FnMut(&[u8]) -> bool) -> io::Result<bool> {
     let start = Instant::now();
@@ -92,20 +77,5 @@ mod tests {
     fn a_request_has_its_size_and_a_checksum_with_the_carry() {
         let packet = echo_request([0xff, 0xff], 1450);
         assert_eq!((&packet[..8], packet.len()), (&[8, 0, 0xf2, 0x55, 0xff, 0xff, 0x05, 0xaa][..], 1430));
-    }
-
-    #[test]
-    fn a_resolver_counts_once_it_answers() {
-        let server = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let address = server.local_addr().unwrap();
-        let answering = std::thread::spawn(move || {
-            let mut query = [0; 17];
-            let (_, from) = server.recv_from(&mut query).unwrap();
-            server.send_to(&query, from).unwrap();
-            server
-        });
-        assert!(resolver_answers(address).unwrap());
-        let _silent = answering.join().unwrap();
-        assert!(!resolver_answers(address).unwrap());
     }
 }

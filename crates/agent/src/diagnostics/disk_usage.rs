@@ -20,14 +20,11 @@ use evenkeel_plan::{
     diagnostics::disk_usage::{self, MOST_USERS},
     kubernetes::json_view::read_all,
 };
-use kube::{
-    Client, Config,
-    api::ListParams,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::api::ListParams;
 use tokio::time::timeout;
 
-use crate::clients::{self, kube_api};
+use super::cluster_objects::connect;
+use crate::clients::kube_api;
 
 const SEARCH_FOR: Duration = Duration::from_secs(10);
 const API_TIMEOUT: Duration = Duration::from_secs(5);
@@ -125,16 +122,7 @@ pub async fn name_owners(layout: &Layout, role: Role, name: &str, disks: &mut [D
         return;
     }
     let ask = async {
-        let kubeconfig = match role {
-            Role::Controller => layout.admin_kubeconfig(),
-            Role::Worker => layout.rendered().join("kubelet.kubeconfig"),
-        };
-        clients::set_up_tls();
-        let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
-        let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-        // The server is on loopback, whatever proxy the shell has.
-        config.proxy_url = None;
-        let client = Client::try_from(config)?;
+        let client = connect(layout, role).await?;
         let pods = kube_api::pods_on(&client, name).await?;
         // A worker may not list them.
         let volumes = kube_api::api(&client, "v1", "PersistentVolume", None);

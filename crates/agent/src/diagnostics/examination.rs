@@ -3,30 +3,37 @@
 use std::{
     fs,
     io::Write,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result};
 use evenkeel_api::{
-    inspection::{Contact, DiskTest, Examination, PathTest, PortTest, ResolverTest, TunnelTest},
+    inspection::{Contact, DiskTest, Examination, PathTest, PodRoute, PortTest, TunnelTest},
     layout::Layout,
     membership::Role,
     node_state::NodeState,
     status::Status,
 };
 use evenkeel_config::Network;
-use evenkeel_host::{facts, logs, netlink, ping};
+use evenkeel_host::{
+    logs,
+    netlink::{self, routing},
+    ping, resolver,
+};
 use evenkeel_plan::{diagnostics::doctor, network::overlay::device_name};
 use evenkeel_transport::reach;
 use futures::{StreamExt, future::join_all, stream};
 use tokio::task::spawn_blocking;
 
-use super::{dates::dates, disk_usage};
+use super::{dates::dates, disk_usage, lookups};
 
 const SYNCS: u32 = 20;
 const SYNCS_FOR: Duration = Duration::from_secs(2);
+const SYNC_HANGS_AFTER: Duration = Duration::from_secs(8);
 const PEERS_AT_ONCE: usize = 32;
 const SMALL_PING: u16 = 100;
 /// How many sizes are tried below the overlay's MTU.
@@ -46,31 +53,39 @@ pub async fn examine(
 ) -> Examination {
     let mut paths = Vec::new();
     let own = node.clone();
-    let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref()));
+    let may_write = !status.as_ref().is_some_and(doctor::has_failing_disk);
+    let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref(), may_write));
+    let own = node.clone();
+    let lookups = spawn_blocking(move || own.as_ref().map_or(Ok((None, Vec::new())), lookups::test));
     if let Some(node) = &node {
         let tests: Vec<_> = peers.iter().map(|peer| test_path(node, peer)).collect();
         paths = stream::iter(tests).buffered(PEERS_AT_ONCE).collect().await;
     }
-    let of_host = of_host.await.unwrap_or_default();
+    let mut of_host = of_host.await.unwrap_or_default();
+    if let Ok(lookups) = lookups.await {
+        (of_host.cluster_dns, of_host.lookups) = or_gap(lookups, &mut of_host.gaps);
+    }
     Examination { paths, status, clock_ms: clock_ms(), ..of_host }
 }
 
-fn examine_host(layout: &Layout, node: Option<&NodeState>) -> Examination {
-    fn or_gap<T: Default>(measured: Result<T>, gaps: &mut Vec<String>) -> T {
-        measured.map_err(|error| gaps.push(format!("{error:#}"))).unwrap_or_default()
-    }
+fn or_gap<T: Default>(measured: Result<T>, gaps: &mut Vec<String>) -> T {
+    measured.map_err(|error| gaps.push(format!("{error:#}"))).unwrap_or_default()
+}
+
+fn examine_host(layout: &Layout, node: Option<&NodeState>, may_write: bool) -> Examination {
     let mut gaps = Vec::new();
     Examination {
         dates: node.map(|node| or_gap(dates(layout, node), &mut gaps)).unwrap_or_default(),
-        disks: or_gap(test_disks(layout, node.is_none_or(|node| node.role == Role::Controller)), &mut gaps),
-        resolvers: or_gap(test_resolvers(node), &mut gaps),
+        disks: or_gap(test_disks(layout, node.is_none_or(|node| node.role == Role::Controller), may_write), &mut gaps),
+        resolvers: or_gap(lookups::test_resolvers(node), &mut gaps),
+        lacks_pod_resolver: resolver::conf_for_pods().1.pod_resolvers().is_empty(),
         dns_loop: dns_loop(),
         gaps,
         ..Examination::default()
     }
 }
 
-fn test_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
+fn test_disks(layout: &Layout, has_etcd: bool, may_write: bool) -> Result<Vec<DiskTest>> {
     let mut disks: Vec<(u64, DiskTest)> = Vec::new();
     for (wanted, is_etcds) in [(&layout.etcd, true), (&layout.state, false)] {
         if is_etcds && !has_etcd {
@@ -83,7 +98,7 @@ fn test_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
             let free_bytes = found.f_bavail.saturating_mul(found.f_frsize);
             let total_bytes = found.f_blocks.saturating_mul(found.f_frsize);
             // A disk that cannot be written is reported as full, or by preflight.
-            let sync_ms = if is_etcds { time_syncs(directory).ok() } else { None };
+            let sync_ms = if is_etcds && may_write { time_syncs_apart(directory) } else { None };
             let mut disk =
                 DiskTest { directory: wanted.clone(), free_bytes, total_bytes, sync_ms, ..DiskTest::default() };
             if disk.is_nearly_full() {
@@ -98,6 +113,14 @@ fn test_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
     Ok(disks.into_iter().map(|(_, disk)| disk).collect())
 }
 
+/// On a thread that is left behind if the disk hangs.
+fn time_syncs_apart(directory: &Path) -> Option<f64> {
+    let (sender, result) = mpsc::channel();
+    let directory = directory.to_owned();
+    thread::spawn(move || sender.send(time_syncs(&directory).ok()));
+    result.recv_timeout(SYNC_HANGS_AFTER).unwrap_or(Some(SYNC_HANGS_AFTER.as_secs_f64() * 1e3))
+}
+
 /// The mean time in ms to append and sync, as etcd does to its WAL. The file has no name, so nothing is left behind.
 fn time_syncs(directory: &Path) -> std::io::Result<f64> {
     let mut file = tempfile::tempfile_in(directory)?;
@@ -109,18 +132,6 @@ fn time_syncs(directory: &Path) -> std::io::Result<f64> {
         count += 1;
     }
     Ok(start.elapsed().as_secs_f64() * 1e3 / f64::from(count))
-}
-
-/// Tests the resolvers that CoreDNS forwards to. A worker cannot: its config lacks the add-ons' values.
-fn test_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
-    if node.is_some_and(|node| node.role == Role::Worker) {
-        return Ok(Vec::new());
-    }
-    let named = node.and_then(|node| doctor::named_resolvers(&node.generations.running_generation().config.cluster));
-    let of_host = || facts::pod_resolvers().into_iter().map(|ip| (ip, 53).into()).collect();
-    let addresses: Vec<SocketAddr> = named.unwrap_or_else(of_host);
-    let ask = |address| Ok(ResolverTest { address, answers: ping::resolver_answers(address)? });
-    addresses.into_iter().map(ask).collect::<std::io::Result<_>>().context("cannot ask a resolver")
 }
 
 /// CoreDNS exits after it reports a loop, so the report is in the newest log of a container.
@@ -159,5 +170,12 @@ fn test_tunnel(network: &Network, peer: &Contact) -> Option<TunnelTest> {
     let sizes: Vec<_> = (SMALL_PING..=largest).rev().step_by(usize::from(largest / PING_SIZES).max(1)).collect();
     let largest_answered = ping::largest_answered(end, &sizes).ok()?.map(u32::from);
     let host_answers = largest_answered.is_some() || ping::largest_answered(host, &[SMALL_PING]).ok()?.is_some();
-    Some(TunnelTest { port, mtu, largest_answered, host_answers })
+    Some(TunnelTest { port, mtu, largest_answered, host_answers, route: pod_route(&device, end, host).ok() })
+}
+
+/// A tunnelled packet is routed twice: to the peer's end of the overlay, and then to its host.
+fn pod_route(device: &str, end: Ipv4Addr, host: Ipv4Addr) -> Result<PodRoute> {
+    let routes = netlink::routes(&netlink::interfaces()?)?;
+    let is_direct = routes.iter().any(|route| route.direct && route.destination.contains(&end));
+    Ok(doctor::pod_route(device, is_direct, (end, routing::route_to(end)?), (host, routing::route_to(host)?)))
 }

@@ -1,10 +1,12 @@
 //! Inspects this host, for a local command or for a controller that asks. The inspection needs no running agent.
 
+pub mod cluster_objects;
 pub mod dates;
 mod disk_usage;
 pub mod evidence;
 mod examination;
 mod logs;
+mod lookups;
 pub mod metrics;
 pub mod overview;
 pub mod routes;

@@ -1,7 +1,7 @@
 //! Keeps our Kubernetes objects in place.
 
-pub mod events;
 pub mod dns_rebalance;
+pub mod events;
 pub mod node_object;
 pub mod objects;
 pub mod routes;

@@ -8,26 +8,29 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_api::layout::Layout;
+use evenkeel_api::{diagnosis::Diagnosis, layout::Layout};
 use evenkeel_config::{Secret, Sha256};
 use evenkeel_host::{
     claims,
     facts::{self, names_in},
     files::{self, Change},
-    managed_files::ManagedFiles,
+    managed_files::{ManagedFiles, lasting_cause},
     mounts, walk,
 };
 use evenkeel_pki::{CertificateSpec, Credential, Reissue, Secrets};
 use evenkeel_plan::{
     certificates::renewal,
-    components::render::{File, Rendered, credentials},
+    components::render::{File, ManagedFile, Rendered, credentials},
     host::directories,
-    node::repairs::{Placed, Repair},
+    node::{
+        preflight::managed_files::unwritable,
+        repairs::{Placed, Repair},
+    },
 };
 use tracing::info;
 
 use super::repairs;
-use crate::unix_time;
+use crate::{runtime::reconciler::Fault, unix_time};
 
 pub type IssuedCertificates = BTreeMap<String, Credential>;
 
@@ -73,22 +76,33 @@ pub fn apply(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<()
 }
 
 /// Places the host files, static pods and tools, even if some of them fail. Returns warnings.
-pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<Vec<String>> {
+pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<Vec<String>, Fault> {
     let mut managed_files = ManagedFiles::load(layout.managed_files_file())?;
     let mut warnings = Vec::new();
     let mut outcome = Ok(());
     for path in managed_files.paths().iter().filter(|path| !rendered.managed_files.contains_key(*path)) {
-        outcome = outcome.and(managed_files.remove(path).map(|()| info!("removed {}", path.display())));
+        match managed_files.remove(path) {
+            Ok(()) => info!("removed {}", path.display()),
+            // Otherwise no config could leave a directory that has become read-only.
+            Err(error) if lasting_cause(&error).is_some() => warnings.push(format!("{error:#}")),
+            Err(error) => outcome = outcome.and(Err(error.into())),
+        }
     }
     for (path, managed_file) in &rendered.managed_files {
         let Some(file) = rendered.files.get(path) else { continue };
         match managed_files.place(path, *managed_file, &file.content, file.mode) {
             Ok(Some(change)) => tell(path, change, placed.has(path, file)),
             Ok(None) => warnings.push(format!("{} is another's program, so our tool is not installed", path.display())),
-            Err(error) => outcome = outcome.and(Err(error)),
+            Err(error) => outcome = outcome.and(Err(fault_of(path, *managed_file, error))),
         }
     }
     outcome.map(|()| warnings)
+}
+
+fn fault_of(path: &Path, managed_file: ManagedFile, error: anyhow::Error) -> Fault {
+    let Some(cause) = lasting_cause(&error) else { return error.into() };
+    let finding = unwritable(path, managed_file, &cause.to_string());
+    Fault::Permanent(Diagnosis::new(finding.message).hint(finding.fix))
 }
 
 /// A controller issues its own certificates. A worker's come from a controller. Absent unless all are usable.

@@ -419,7 +419,7 @@ impl Local {
             local_members: self.node.etcd.local_members.clone(),
         });
         // Only now, so that a file that cannot be written keeps no component from starting.
-        Ok(managed_files.map(drop)?)
+        managed_files.map(drop)
     }
 
     fn follow_address(&mut self) -> Result<(), Fault> {

@@ -3,19 +3,22 @@
 use std::{path::PathBuf, process::ExitCode, thread, time::Duration};
 
 use evenkeel_agent::{
-    diagnostics::{clock_ms, examine, name_owners},
+    diagnostics::{clock_ms, cluster_objects, examine, name_owners},
     node::stored,
 };
 use evenkeel_api::{
-    inspection::Examination, membership::Role, node_api::EXAMINATION, node_state::generations::Proposal,
+    diagnosis::Diagnosis, inspection::Examination, membership::Role, node_api::EXAMINATION,
+    node_state::generations::Proposal,
 };
 use evenkeel_config::Loaded;
 use evenkeel_host::state;
 use evenkeel_plan::{
-    diagnostics::doctor::{self, DoctorInput, ExaminedNode, Severity, Symptom},
+    diagnostics::doctor::{self, DoctorInput, ExaminedNode, Severity, Symptom, Topic},
     host::checks::Finding,
+    kubernetes::objects,
+    storage::HELPER_IMAGE,
 };
-use futures::future::{join, join_all};
+use futures::future::{join_all, join3};
 use serde::Serialize;
 
 use super::setup;
@@ -28,6 +31,7 @@ use crate::{
 };
 
 const ANSWERS_WITHIN: Duration = Duration::from_secs(45);
+const EFFECTS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,7 +55,10 @@ impl Args {
         session::require_root()?;
         let report = match (stored::node(&state::locate()?)?, self.config.as_deref()) {
             (None, file) => of_blank_host(file.map(super::config::load_file).transpose()?.unwrap_or_default())?,
-            (Some(_), None) => of_cluster(&Fleet::of(Cluster::as_member()?)),
+            (Some(node), None) => match node.cluster.why_out() {
+                Some(why) => Report::of_former_node(node.identity.name, why),
+                None => of_cluster(&Fleet::of(Cluster::as_member()?)),
+            },
             (Some(_), Some(_)) => {
                 return Err(Failure::bad_input("this host is a node, and is examined with its stored config")
                     .hint("leave out -c; `evenkeel diff -c FILE` checks another config"));
@@ -66,7 +73,7 @@ fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failu
     let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
     let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
     let nodes = &[examined_node(&prepared.needs.identity.name, Ok(examination))];
-    Ok(Report::of(&DoctorInput { nodes, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
+    Ok(Report::of(&DoctorInput { nodes, preflight: &prepared.preflight()?, ..DoctorInput::default() }))
 }
 
 pub fn of_cluster(fleet: &Fleet) -> Report {
@@ -74,15 +81,21 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let etcd = thread::spawn(|| Cluster::as_member().map(|mut cluster| cluster.etcd_members()).unwrap_or_default());
     fleet.gap.iter().for_each(output::warn);
     let peers = |name: &str| doctor::peers_of(name, &fleet.contacts, fleet.cluster.is_this_node(name));
-    let own = async {
-        let name = &node.identity.name;
-        let status = session::status_now();
-        examined_node(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await))
+    let name = &node.identity.name;
+    let status = session::status_now();
+    let image = status.as_ref().and_then(|status| status.images.as_ref()).map_or(HELPER_IMAGE, |images| &images.helper);
+    let probe = objects::probe(name, image, "kubernetes", status.as_ref().is_some_and(|status| status.awaits_cni));
+    let objects = async {
+        if node.role == Role::Worker {
+            return None;
+        }
+        Some(cluster_objects::read(layout, probe).await.map_err(|error| format!("{error:#}")))
     };
+    let own = async { examined_node(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await)) };
     let others = fleet.ask_others(ANSWERS_WITHIN, async |contact, client| {
         Ok(examined_node(&contact.name, Ok(client.post(EXAMINATION, &peers(&contact.name)).await?)))
     });
-    let (own, others) = runtime.block_on(join(own, others));
+    let (own, others, objects) = runtime.block_on(join3(own, others, objects));
     let others = others
         .into_iter()
         .map(|(contact, answer)| answer.unwrap_or_else(|error| examined_node(&contact.name, Err(error.to_string()))));
@@ -94,7 +107,8 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
     });
-    Report::of(&DoctorInput { nodes, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
+    let etcd = &etcd.join().unwrap_or_default();
+    Report::of(&DoctorInput { nodes, preflight, is_node: true, etcd, objects: objects.as_ref() })
 }
 
 fn examined_node(name: &str, examination: Result<Examination, String>) -> ExaminedNode {
@@ -109,9 +123,29 @@ impl Report {
         Self { ok: findings.iter().all(|finding| finding.severity == Severity::Warning), examined, findings }
     }
 
+    /// Nothing runs on a node that is out of its cluster, and that is no further fault.
+    fn of_former_node(node: String, Diagnosis { message, hint, .. }: Diagnosis) -> Self {
+        let examined = vec![node.clone()];
+        let fix = hint.unwrap_or_default();
+        let finding = Symptom {
+            severity: Severity::Failure,
+            topic: Topic::Agent,
+            node,
+            cause: message,
+            fix,
+            effects: Vec::new(),
+        };
+        Self { ok: false, examined, findings: vec![finding] }
+    }
+
     pub fn text(&self) -> String {
-        let describe = |Symptom { severity, node, cause, fix, .. }: &Symptom| {
-            format!("{severity} on {node}: {cause}\n  fix: {fix}\n")
+        let describe = |Symptom { severity, node, cause, fix, effects, .. }: &Symptom| {
+            let mut text = format!("{severity} on {node}: {cause}\n  fix: {fix}\n");
+            text.extend(effects.iter().take(EFFECTS_SHOWN).map(|effect| format!("  also on {effect}\n")));
+            if effects.len() > EFFECTS_SHOWN {
+                text += &format!("  and {} more, which `-o json` lists\n", effects.len() - EFFECTS_SHOWN);
+            }
+            text
         };
         let failures = self.findings.iter().filter(|finding| finding.severity == Severity::Failure).count();
         format!(

@@ -16,7 +16,7 @@ use evenkeel_api::{
 };
 use evenkeel_assets::Store;
 use evenkeel_config::{Component, Paths, Problem, StoredContent};
-use evenkeel_host::{claims, facts, files, process, selinux::AgentLabel, service, state};
+use evenkeel_host::{claims, facts, files, managed_files, process, selinux::AgentLabel, service, state};
 use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
     components::render,
@@ -42,11 +42,14 @@ pub struct Prepared {
     pub needs: Needs,
     pub generation: Generation,
     pub endpoints: Endpoints,
+    role: Role,
 }
 
 impl Prepared {
     pub fn preflight(&self) -> anyhow::Result<Vec<Finding>> {
-        preflight::judge_with_recheck(&self.facts, &self.needs, || facts::gather(&self.needs.layout))
+        let mut findings = managed_files::preflight(&preflight::managed_files::wanted(&self.generation, self.role))?;
+        findings.extend(preflight::judge_with_recheck(&self.facts, &self.needs, || facts::gather(&self.needs.layout))?);
+        Ok(findings)
     }
 }
 
@@ -160,7 +163,13 @@ pub fn prepare_at(
             "restore the state's `node` directory from a backup, move the data away, or give it up with `evenkeel reset`",
         ));
     }
-    Ok(Prepared { facts, needs, generation, endpoints: rendered.endpoints().context("the node has no endpoints")? })
+    Ok(Prepared {
+        facts,
+        needs,
+        generation,
+        role,
+        endpoints: rendered.endpoints().context("the node has no endpoints")?,
+    })
 }
 
 /// A state directory whose disk is not mounted looks like a fresh host, and a new cluster would clear out the old pods.

@@ -1,13 +1,16 @@
 //! Faults that `doctor` must name, and the other ways to inspect a cluster.
 
+mod objects;
+
 use std::net::{TcpListener, UdpSocket};
 
 use evenkeel_lab::{Init, SWITCH, Spec};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, TOOLS, await_output, expect, scenarios},
+    fixtures::{BUSYBOX, pod},
+    harness::{Node, STATE, TOOLS, await_output, expect, scenarios},
     protection,
     wait::{eventually, recovers, require},
 };
@@ -32,6 +35,7 @@ fn doctor_names_each_fault_of_a_controller_and_a_worker() {
     scenarios!(
         Cluster::create(spec, &config("")),
         a_blank_host_is_told_of_a_taken_port_a_slow_disk_and_a_dead_resolver,
+        a_read_only_directory_for_tools_is_named_before_anything_is_changed,
         a_sound_cluster_has_no_failure,
         metrics_and_their_rules_pass_promtool,
         logs_come_as_json_and_from_another_node,
@@ -39,28 +43,56 @@ fn doctor_names_each_fault_of_a_controller_and_a_worker() {
         a_blocked_port_and_a_black_hole_are_named,
         a_wrong_clock_and_late_certificates_are_named,
         a_crashing_component_is_named,
+        objects::a_webhook_that_fails_closed_is_named_once,
+        objects::what_refuses_the_pods_of_a_workload_is_named,
+        objects::what_blocks_discovery_or_a_namespace_is_named,
+        objects::pods_that_lack_a_volume_are_named,
+        objects::a_dead_node_is_one_failure_and_its_pods_are_named,
         a_support_bundle_has_every_node_and_no_secret,
         a_kubeconfig_is_merged,
         a_disk_that_fills_is_named,
         stale_backups_are_named,
         protection::etcd_outlasts_a_writer_that_keeps_its_disk_full,
+        pods_resolve_as_the_host_does_or_doctor_says_that_they_do_not,
+        a_change_that_one_node_cannot_write_names_its_setting,
+        a_failed_add_on_is_one_failure,
+        a_removed_node_says_so,
         a_dns_loop_is_named,
     );
+}
+
+/// Waits until `accepts` takes the command's findings, and returns them.
+#[track_caller]
+fn await_findings(node: &Node, command: &str, what: &str, accepts: impl Fn(&[Value]) -> bool) -> Value {
+    recovers(what, || {
+        let finished = node.run(&format!("{command} -o json"));
+        let report: Value = serde_json::from_str(&finished.stdout).map_err(|_| finished.to_string())?;
+        assert_eq!(finished.status, i32::from(report["ok"] == false), "{finished}");
+        let findings = &report["findings"];
+        if accepts(findings.as_array().unwrap()) { Ok(findings.clone()) } else { Err(finished.to_string()) }
+    })
+}
+
+/// `kind` is a severity, a topic and a node.
+fn fits(finding: &Value, kind: &str, words: &[&str]) -> bool {
+    let of = ["severity", "topic", "node"].map(|key| finding[key].as_str().unwrap()).join(" ");
+    of == kind && words.iter().all(|word| finding.to_string().contains(word))
 }
 
 /// Waits until the command has one finding of that severity, topic and node, with all of the words.
 #[track_caller]
 fn await_finding(node: &Node, command: &str, kind: &str, words: &[&str]) {
-    recovers(kind, || {
-        let finished = node.run(&format!("{command} -o json"));
-        let report: Value = serde_json::from_str(&finished.stdout).map_err(|_| finished.to_string())?;
-        assert_eq!(finished.status, i32::from(report["ok"] == false), "{finished}");
-        let fits = |finding: &Value| {
-            let of = ["severity", "topic", "node"].map(|key| finding[key].as_str().unwrap()).join(" ");
-            of == kind && words.iter().all(|word| finding.to_string().contains(word))
-        };
-        if report["findings"].as_array().unwrap().iter().any(fits) { Ok(()) } else { Err(finished.to_string()) }
-    });
+    await_findings(node, command, kind, |findings| findings.iter().any(|finding| fits(finding, kind, words)));
+}
+
+/// Waits until `doctor` has just one failure, of that topic and node. Returns all findings.
+#[track_caller]
+fn await_only_failure(node: &Node, kind: &str, words: &[&str]) -> Value {
+    let kind = format!("failure {kind}");
+    await_findings(node, "evenkeel doctor", &kind, |findings| {
+        let failures: Vec<_> = findings.iter().filter(|finding| finding["severity"] == "failure").collect();
+        matches!(failures[..], [only] if fits(only, &kind, words))
+    })
 }
 
 #[track_caller]
@@ -93,6 +125,14 @@ fn a_blank_host_is_told_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster:
         require(doctor.has_ended().unwrap(), "it runs")
     });
     assert!(!expect(doctor.wait().unwrap(), 0, &[]).stdout.contains(&dead));
+}
+
+fn a_read_only_directory_for_tools_is_named_before_anything_is_changed(cluster: &Cluster) {
+    let host = cluster.node(2);
+    let up = host.up_command("tools: {install: {kubectl: {}}}\nhost: {files: {/usr/lib/lab.conf: {content: a}}}");
+    let on_read_only_usr = format!("unshare -m sh -ec 'mount --rbind /usr /usr; mount -o remount,bind,ro /usr; {up}'");
+    let words = ["nothing was changed", "set tools.folder", "/usr/lib/lab.conf cannot be written", "host.files"];
+    expect(host.run(&on_read_only_usr), 1, &words);
 }
 
 fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
@@ -179,7 +219,7 @@ fn a_blocked_port_and_a_black_hole_are_named(cluster: &Cluster) {
     let controller = cluster.node(1);
     let worker = cluster.node(2);
     worker.block("input", "iifname eth0 meta l4proto { tcp, udp } th dport { 8472, 10250 }");
-    await_doctor(controller, "failure port n1", &["allow TCP port 10250 from n1 to n2"]);
+    await_only_failure(controller, "port n1", &["allow TCP port 10250 from n1 to n2", "allow UDP port 8472"]);
     await_doctor(worker, "failure port n2", &["allow UDP port 8472 between n2 and n1"]);
     worker.unblock();
     worker.block("input", "iifname eth0 udp dport 8472 meta length > 1365");
@@ -264,10 +304,70 @@ fn stale_backups_are_named(cluster: &Cluster) {
     cluster.node(1).sh("umount /var/lib/evenkeel/snapshots");
 }
 
+/// The bundle's own CoreDNS is the host's resolver, once on its address and once on loopback.
+fn pods_resolve_as_the_host_does_or_doctor_says_that_they_do_not(cluster: &Cluster) {
+    let node = cluster.node(1);
+    let own = node.host.address().to_string();
+    let serve = |address: &str, answer: &str| {
+        let corefile = format!(".:53 {{\nbind {address}\nhosts /dev/null {{\n{answer} example.com\nttl 1\n}}\n}}\n");
+        node.host.write(format!("/root/{address}.conf"), corefile).unwrap();
+        node.start(&format!("exec {STATE}/assets/sha256/*/coredns -conf {address}.conf"))
+    };
+    let use_resolvers = |resolvers: &[&str]| {
+        node.sh(&format!("printf 'nameserver %s\\n' {} >/etc/resolv.conf", resolvers.join(" ")));
+        node.recovers("evenkeel up");
+    };
+    let for_pods = serve(&own, "192.0.2.44");
+    let _stub = serve("127.0.0.99", "192.0.2.45");
+
+    use_resolvers(&["2001:db8::1", "2001:db8::2", "fe80::3%eth0", &own]);
+    let script = "until busybox nslookup -type=a example.com. | busybox grep 192.0.2.44; do sleep 1; done";
+    for (name, policy) in [("by-coredns", "ClusterFirst"), ("by-node", "Default")] {
+        let mut asking = pod(name, BUSYBOX, script);
+        asking["spec"]["dnsPolicy"] = policy.into();
+        asking["spec"]["nodeName"] = "n1".into();
+        node.apply_after_fault(&asking.to_string());
+        node.await_success(name);
+    }
+
+    use_resolvers(&["127.0.0.99", &own]);
+    await_doctor(node, "warning dns n1", &["example.com, pods get 192.0.2.44 and the host gets 192.0.2.45"]);
+    drop(for_pods);
+    await_only_failure(node, "dns n1", &["the host gets 192.0.2.45", "addons.coredns.values.upstreams"]);
+}
+
+fn a_change_that_one_node_cannot_write_names_its_setting(cluster: &Cluster) {
+    cluster.node(2).sh("mkdir -p /srv/tools; mount -t tmpfs -o ro none /srv/tools");
+    let with_tools = config("tools: {folder: /srv/tools, install: {ctr: {}}}");
+    let failed = expect(cluster.node(1).try_with("apply", &with_tools), 1, &["tools.folder, /srv/tools"]);
+    assert!(!failed.stderr.contains("did not work within"), "{failed}");
+    cluster.await_healthy();
+}
+
+fn a_failed_add_on_is_one_failure(cluster: &Cluster) {
+    let node = cluster.node(1);
+    let service = |name: &str| json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": {}});
+    let addons = json!({
+        "portless": {"manifests": service("portless").to_string()},
+        "later": {"manifests": service("later").to_string(), "dependsOn": ["portless"]},
+    });
+    expect(node.try_with("apply", &config(&format!("addons: {addons}"))), 1, &["the add-on portless has failed"]);
+    await_only_failure(node, "addon n1", &["portless has failed", "the add-on later is not ready"]);
+}
+
+fn a_removed_node_says_so(cluster: &Cluster) {
+    let worker = cluster.node(2);
+    cluster.node(1).sh("evenkeel node remove n2 --force --yes");
+    await_only_failure(worker, "agent n2", &["has been removed", "evenkeel reset"]);
+    let status =
+        worker.recovers("{ evenkeel status || true; } | tee status; grep -q 'stopped, because .* removed' status");
+    assert!(!status.contains("by the operator"), "{status}");
+}
+
 fn a_dns_loop_is_named(cluster: &Cluster) {
     let node = cluster.node(1);
     node.host.write("/root/loop.yaml", config("addons: {coredns: {values: {upstreams: [127.0.0.1]}}}")).unwrap();
-    let _apply = node.start("evenkeel apply -c loop.yaml");
+    let _apply = node.start("evenkeel apply -c loop.yaml --yes");
     node.recovers("{ evenkeel doctor || true; } | grep -A 1 'CoreDNS forwards to itself' | grep 'not on loopback'");
 }
 

@@ -18,11 +18,10 @@ use evenkeel_plan::{
 
 use super::store::running_tasks;
 use crate::{
+    attachments::{Stamp, stamp},
     binaries,
     facts::names_in,
-    files,
-    attachments::{Stamp, stamp},
-    procfs,
+    files, procfs,
 };
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(10);

@@ -17,10 +17,9 @@ use evenkeel_plan::node::runtime_files::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    facts::names_in,
-    files,
     attachments::{Stamp, stamp},
-    procfs,
+    facts::names_in,
+    files, procfs,
 };
 
 /// containerd takes no larger manifest either.

@@ -3,8 +3,8 @@
 pub mod bridge;
 pub mod events;
 pub mod nftables;
-pub mod veth;
 pub mod routing;
+pub mod veth;
 pub mod vxlan;
 
 use std::net::IpAddr;

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use evenkeel_api::{
     addons::{AddonStatus, State, Statuses},
     diagnosis::Diagnosis,
-    status::{Stage, StageState},
+    status::{Stage, StageState, Status},
 };
 use evenkeel_config::{Addon, COREDNS, Packed, Sha256, manifest, needs};
 use serde::Serialize;
@@ -101,6 +101,12 @@ pub fn unready(statuses: &Statuses) -> Vec<String> {
     unready.map(|(name, status)| describe(name, status)).collect()
 }
 
+/// The status that knows the add-ons best. A controller whose own API server is down sees them as worse than they are.
+pub fn best_view<'a>(all: impl Iterator<Item = &'a Status>) -> Option<&'a Status> {
+    let views = all.filter(|status| !status.addons.is_empty());
+    views.min_by_key(|status| (!status.healthy, unready(&status.addons).len()))
+}
+
 pub fn describe(name: &str, AddonStatus { state, reason }: &AddonStatus) -> String {
     let state = if *state == State::Failed { "has failed".into() } else { format!("is not ready ({state})") };
     format!("the add-on {name} {state}{}", reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default())
@@ -119,7 +125,7 @@ pub fn verdict(statuses: &Statuses) -> Option<Result<(), Diagnosis>> {
         }
     }
     let Some((first, others)) = failed.split_first() else { return waiting.is_empty().then_some(Ok(())) };
-    let hint = "the cluster and its other add-ons run on; correct the config or the cause, and run the command again";
+    let hint = "the cluster and its other add-ons run on; it is tried again by itself, and at once by the same command";
     Some(Err(Diagnosis { message: first.clone(), details: [others, &waiting].concat(), hint: Some(hint.into()) }))
 }
 

@@ -97,6 +97,7 @@ mod tests {
         ObservedComponent {
             life,
             held: false,
+            why_out: None,
             restart_asked: false,
             barred: false,
             lacks: None,

@@ -46,6 +46,10 @@ pub fn component_failure(
     details.extend(named.iter().map(|setting| format!("{} comes from {}", setting.key, source(setting))));
     let file = settings.iter().find_map(|setting| origins.nearest(&setting.section)).map(|origin| &origin.file);
     let hint = match file {
+        Some(file) if named.is_empty() => format!(
+            "`evenkeel logs {component}` shows more; if one of those settings is the cause, change it and run \
+             `evenkeel up -c {file}` again; no reset is needed"
+        ),
         Some(file) => format!("correct the file and run `evenkeel up -c {file}` again; no reset is needed"),
         None => {
             format!("`evenkeel logs {component}` shows more; the agent keeps trying, and `evenkeel up` waits for it")

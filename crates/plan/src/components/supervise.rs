@@ -59,8 +59,10 @@ pub struct Running {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ObservedComponent {
     pub life: ProcessState,
-    /// The operator stopped it.
+    /// The operator stopped it, or the node is out of its cluster.
     pub held: bool,
+    /// Why the node is out of its cluster, if it is.
+    pub why_out: Option<String>,
     pub restart_asked: bool,
     /// It must not run now.
     pub barred: bool,
@@ -92,6 +94,7 @@ pub enum ComponentStep {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     Held,
+    Out,
     Barred,
     Asked,
     Outdated,
@@ -102,6 +105,8 @@ pub enum Stop {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wait {
     Held,
+    /// The node is out of its cluster, for this reason.
+    Out(String),
     Maintenance,
     Needs(Component),
     Lacks(String),
@@ -152,7 +157,9 @@ pub fn next_step(component: Component, all: &BTreeMap<Component, ObservedCompone
     let obstacle = observed.lacks.clone().map(Wait::Lacks).or(unsettled.copied().map(Wait::Needs));
     match &observed.life {
         ProcessState::Stopping => ComponentStep::Keep,
-        ProcessState::Absent { .. } if observed.held => ComponentStep::Wait(Wait::Held),
+        ProcessState::Absent { .. } if observed.held => {
+            ComponentStep::Wait(observed.why_out.clone().map_or(Wait::Held, Wait::Out))
+        }
         ProcessState::Absent { .. } if observed.repair == (Repair::Paused { fell: true }) => {
             ComponentStep::Wait(Wait::Maintenance)
         }
@@ -164,7 +171,9 @@ pub fn next_step(component: Component, all: &BTreeMap<Component, ObservedCompone
             None if backoff_left.is_zero() => ComponentStep::Start,
             None => ComponentStep::Wait(Wait::Backoff(*backoff_left)),
         },
-        ProcessState::Running(_) if observed.held => stop_in_reverse_order(component, all),
+        ProcessState::Running(_) if observed.held => {
+            stop_in_reverse_order(component, if observed.why_out.is_some() { Stop::Out } else { Stop::Held }, all)
+        }
         ProcessState::Running(_) if observed.barred => ComponentStep::Stop(Stop::Barred),
         ProcessState::Running(running) => match (reason_to_restart(component, observed, running), obstacle) {
             (None, _) => ComponentStep::Keep,
@@ -175,11 +184,15 @@ pub fn next_step(component: Component, all: &BTreeMap<Component, ObservedCompone
     }
 }
 
-fn stop_in_reverse_order(component: Component, all: &BTreeMap<Component, ObservedComponent>) -> ComponentStep {
+fn stop_in_reverse_order(
+    component: Component,
+    reason: Stop,
+    all: &BTreeMap<Component, ObservedComponent>,
+) -> ComponentStep {
     let goes_first = all.iter().find(|(other, observed)| {
         observed.held && needs(**other).contains(&component) && !matches!(observed.life, ProcessState::Absent { .. })
     });
-    goes_first.map_or(ComponentStep::Stop(Stop::Held), |(other, _)| ComponentStep::Wait(Wait::StopsAfter(*other)))
+    goes_first.map_or(ComponentStep::Stop(reason), |(other, _)| ComponentStep::Wait(Wait::StopsAfter(*other)))
 }
 
 fn reason_to_restart(component: Component, observed: &ObservedComponent, running: &Running) -> Option<Stop> {
@@ -232,6 +245,7 @@ impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Held => "the operator stopped it",
+            Self::Out => "the node is out of its cluster",
             Self::Barred => "it must not take part in the cluster as it is",
             Self::Asked => "a restart was asked for",
             Self::Outdated => "its binary or its settings changed",
@@ -245,6 +259,7 @@ impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Held => f.write_str("stopped by the operator; `evenkeel start` starts it"),
+            Self::Out(why) => write!(f, "stopped, because {why}"),
             Self::Maintenance => {
                 f.write_str("it has ended, and repairs are paused until `evenkeel node maintenance off`")
             }
@@ -280,6 +295,7 @@ mod tests {
         let observed = ObservedComponent {
             life,
             held: false,
+            why_out: None,
             restart_asked: false,
             barred: false,
             lacks: None,
@@ -364,6 +380,20 @@ mod tests {
         }
         let first = vec![KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
         assert_eq!(rounds(all), [first, vec![Containerd, KubeApiserver], vec![Balancer, Etcd]]);
+    }
+
+    #[test]
+    fn a_removed_node_does_not_say_that_the_operator_stopped_it() {
+        let step = |life| {
+            let mut all = with(Kubelet, life);
+            let kubelet = all.get_mut(&Kubelet).unwrap();
+            kubelet.held = true;
+            kubelet.why_out = Some("it was removed".into());
+            next_step(Kubelet, &all)
+        };
+        assert_eq!(step(ProcessState::Running(running())), ComponentStep::Stop(Stop::Out));
+        let stopped = step(ProcessState::Absent { backoff_left: ZERO });
+        assert_eq!(stopped, ComponentStep::Wait(Wait::Out("it was removed".into())));
     }
 
     #[test]

@@ -47,9 +47,7 @@ pub fn of(
     let lacks_a_member = missing.iter().any(|(member, _)| member.maintenance == Maintenance::Off);
     let has_halted = membership.rollout().is_some_and(|rollout| rollout.state == State::Halted);
     let is_whole = etcd.is_ok() && unhealthy.is_empty() && !lacks_a_member && !has_halted;
-    let views = answers.values().flatten().filter(|status| !status.addons.is_empty());
-    // A controller whose own API server is down sees the add-ons as worse than they are.
-    let best = views.min_by_key(|status| (!status.healthy, addons::unready(&status.addons).len()));
+    let best = addons::best_view(answers.values().flatten());
     let addons = best.map(|status| status.addons.clone()).unwrap_or_default();
     let are_ready = addons::unready(&addons).is_empty();
     let healthy = is_whole && are_ready && nodes.iter().filter(is_in_service).all(|node| node.healthy);

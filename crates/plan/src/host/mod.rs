@@ -6,5 +6,6 @@ pub mod directories;
 pub mod facts;
 pub mod mac;
 pub mod platform;
+pub mod resolv_conf;
 pub mod selinux;
 pub mod set_aside;

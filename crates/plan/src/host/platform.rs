@@ -14,7 +14,9 @@ pub struct Platform {
     pub owns_conntrack: bool,
     /// The file that names the real resolvers, rather than systemd-resolved's stub. Absent if the host has none.
     pub resolv_conf: Option<PathBuf>,
-    /// Those in that file that a pod can reach: the ones that are not on loopback.
+    /// What the kubelet is to read instead, if pods cannot use that file as it is.
+    pub rewritten_resolv_conf: Option<String>,
+    /// Those in that file that a pod can reach: the IPv4 ones that are not on loopback.
     pub resolvers: Vec<IpAddr>,
     /// The MTU of the interface that has the node's address.
     pub mtu: u32,

@@ -2,8 +2,8 @@
 
 pub mod balancing;
 pub mod bridge;
-pub mod dns;
 pub mod cni_config;
+pub mod dns;
 pub mod firewall;
 pub mod host_ports;
 pub mod overlay;

@@ -33,7 +33,9 @@ pub fn component_state(
     let waits = if let ComponentStep::Wait(wait) = step { Some(wait.to_string()) } else { None };
     match (&observed.life, step) {
         (ProcessState::Stopping, _) => (Stopping, None),
-        (ProcessState::Absent { .. }, ComponentStep::Wait(Wait::Held | Wait::Maintenance)) => (Stopped, waits),
+        (ProcessState::Absent { .. }, ComponentStep::Wait(Wait::Held | Wait::Out(_) | Wait::Maintenance)) => {
+            (Stopped, waits)
+        }
         (ProcessState::Absent { .. }, ComponentStep::Wait(wait @ Wait::Backoff(_))) => {
             (Backoff, Some(last_failure.map_or(wait.to_string(), |failure| format!("{failure}; {wait}"))))
         }

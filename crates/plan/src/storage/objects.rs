@@ -43,7 +43,7 @@ impl_object!(
     Node = "Node"
 );
 
-pub(super) fn named<'a, T: Object>(objects: &'a [T], name: &str) -> Option<&'a T> {
+pub(crate) fn named<'a, T: Object>(objects: &'a [T], name: &str) -> Option<&'a T> {
     objects.iter().find(|object| object.name() == name)
 }
 
@@ -168,7 +168,7 @@ impl Volume {
     }
 
     /// The host name in its node affinity, if that names exactly one.
-    pub(super) fn only_host(&self) -> Option<&str> {
+    pub(crate) fn only_host(&self) -> Option<&str> {
         let [term] = &self.spec.node_affinity.required.as_ref()?.node_selector_terms[..] else { return None };
         let rule = term.match_expressions.iter().find(|rule| rule.key == HOSTNAME && rule.operator == Operator::In)?;
         let [host] = &rule.values[..] else { return None };
@@ -176,7 +176,7 @@ impl Volume {
     }
 
     /// The Nodes that its node affinity allows, or `None` if it has no affinity.
-    pub(super) fn allowed_nodes<'a>(&self, nodes: &'a [Node]) -> Option<Vec<&'a Node>> {
+    pub(crate) fn allowed_nodes<'a>(&self, nodes: &'a [Node]) -> Option<Vec<&'a Node>> {
         let terms = &self.spec.node_affinity.required.as_ref()?.node_selector_terms;
         Some(nodes.iter().filter(|node| terms.iter().any(|term| term.selects(node))).collect())
     }

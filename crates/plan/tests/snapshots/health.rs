@@ -173,7 +173,8 @@ fn metrics_page() {
 fn path_to_n2(is_kubelet_open: bool, largest_ping: u32) -> PathTest {
     let node_api = PortTest { of: "the node API".into(), port: 6442, is_open: true };
     let kubelet = PortTest { of: "the kubelet".into(), port: 10250, is_open: is_kubelet_open };
-    let tunnel = TunnelTest { port: 8472, mtu: 1450, largest_answered: Some(largest_ping), host_answers: true };
+    let tunnel =
+        TunnelTest { port: 8472, mtu: 1450, largest_answered: Some(largest_ping), host_answers: true, route: None };
     PathTest { to: "n2".into(), endpoints: vec![node_api, kubelet], tunnel: Some(tunnel) }
 }
 
@@ -206,9 +207,12 @@ fn doctor_symptoms() {
     etcd[2].healthy = false;
 
     let mut text = String::new();
-    for symptom in doctor::judge(&DoctorInput { nodes: &nodes, preflight: &[], is_node: true, etcd: &etcd }) {
+    for symptom in doctor::judge(&DoctorInput { nodes: &nodes, is_node: true, etcd: &etcd, ..DoctorInput::default() }) {
         writeln!(text, "{} ({}) on {}: {}", symptom.severity, symptom.topic, symptom.node, symptom.cause).unwrap();
         writeln!(text, "  fix: {}", symptom.fix).unwrap();
+        for effect in symptom.effects {
+            writeln!(text, "  also on {effect}").unwrap();
+        }
     }
     assert_snapshot!(text);
 }

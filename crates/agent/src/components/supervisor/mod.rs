@@ -281,6 +281,7 @@ impl Supervisor {
         ObservedComponent {
             life,
             held: node.held.contains(&component) || (node.cluster.is_out() && !has_pods_to_stop),
+            why_out: node.cluster.why_out().map(|why| why.message),
             restart_asked: slot.is_some_and(|slot| slot.restart_asked),
             barred: false,
             lacks: None,

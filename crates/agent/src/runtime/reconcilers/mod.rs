@@ -17,8 +17,8 @@ use evenkeel_api::membership::Role;
 use evenkeel_config::Component;
 use evenkeel_plan::{
     etcd::health::Finding,
-    node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, StageName},
     network::probe,
+    node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, StageName},
 };
 use tokio::sync::watch;
 
@@ -48,7 +48,9 @@ use crate::{
     },
     kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
-    network::{Network, cni_config::CniConfig, firewall::Firewall, overlay::Overlay, probe::NetworkProbe, routing::Routing},
+    network::{
+        Network, cni_config::CniConfig, firewall::Firewall, overlay::Overlay, probe::NetworkProbe, routing::Routing,
+    },
     node::{
         assets::{Assets, Known},
         collect::Collect,

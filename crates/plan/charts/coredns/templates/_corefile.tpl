@@ -29,6 +29,11 @@
         tls_servername {{ . }}
     }
     {{- end }}
+    {{- /* The host asks its resolvers in their order too, and they may not all know the same names. */}}
+    {{- if and (not .Values.upstreams) (gt (len .Values.resolvers) 1) }} {
+        policy sequential
+    }
+    {{- end }}
     loop
     {{- end }}
     cache 30

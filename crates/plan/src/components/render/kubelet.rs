@@ -31,6 +31,11 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.path_flag("--kubeconfig", kubeconfig);
 
     let mut defaults = defaults(inputs);
+    if let Some(text) = &inputs.platform.rewritten_resolv_conf {
+        let path = inputs.layout.rendered().join("resolv.conf");
+        defaults["resolvConf"] = path.to_string_lossy().into();
+        draft.out.private_file(path, text.clone());
+    }
     reservations::add(draft, &mut defaults);
     let mut config = draft.merged(defaults, None);
     draft.depends_on(&config.to_string());

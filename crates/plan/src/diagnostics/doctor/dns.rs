@@ -1,11 +1,26 @@
-//! Cluster DNS: which resolvers to test, and what their silence and CoreDNS's log mean.
+//! Cluster DNS: which resolvers and names to test, and what the answers and CoreDNS's log mean.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use evenkeel_api::inspection::Examination;
+use evenkeel_api::inspection::{DnsAnswer, Examination, LookupTest};
 use evenkeel_config::{COREDNS, Cluster};
 
-use super::{NodeSymptom, Topic, failure, warning};
+use super::{Kind, NodeSymptom, Topic, failure, listed, warning};
+
+const UPSTREAMS: &str = "addons.coredns.values.upstreams";
+/// Reserved by RFC 2606, and in the public DNS.
+const OUTSIDE_NAME: &str = "example.com";
+/// Bounds the questions.
+const SEARCH_DOMAINS: usize = 3;
+
+/// An outside name with the search list that a pod tries for it, and the host's own domains.
+pub fn names_to_compare(search: &[String], cluster_domain: &str) -> Vec<(String, Vec<String>)> {
+    let is_outside = |domain: &&String| !format!(".{domain}").ends_with(&format!(".{cluster_domain}"));
+    let search: Vec<_> = search.iter().filter(is_outside).take(SEARCH_DOMAINS).cloned().collect();
+    let mut names = vec![(OUTSIDE_NAME.to_owned(), search.clone())];
+    names.extend(search.into_iter().filter(|domain| domain != OUTSIDE_NAME).map(|domain| (domain, Vec::new())));
+    names
+}
 
 /// The config's upstreams that take plain DNS. `None` if it names no upstream, so CoreDNS asks the host's.
 pub fn named_resolvers(cluster: &Cluster) -> Option<Vec<SocketAddr>> {
@@ -21,14 +36,70 @@ pub fn loop_in(log: &str) -> Option<String> {
 }
 
 pub(super) fn judge(found: &Examination) -> Vec<NodeSymptom> {
-    let upstreams = "addons.coredns.values.upstreams";
     let looping = found.dns_loop.iter().map(|line| {
-        let cause = format!("CoreDNS forwards to itself: {line}");
-        failure(Topic::Dns, cause, format!("set {upstreams} to resolvers outside the cluster, and not on loopback"))
+        let fix = format!("set {UPSTREAMS} to resolvers outside the cluster, and not on loopback");
+        failure(Topic::Dns, format!("CoreDNS forwards to itself: {line}"), fix).of(Kind::DnsLoop)
     });
     let dead = found.resolvers.iter().filter(|resolver| !resolver.answers).map(|resolver| {
-        let cause = format!("the resolver {} does not answer, and pods ask it for outside names", resolver.address);
-        warning(Topic::Dns, cause, format!("open the way to it, correct /etc/resolv.conf, or set {upstreams}"))
+        let fix = format!("open the way to it, or name another in {UPSTREAMS}, or else in /etc/resolv.conf");
+        warning(Topic::Dns, format!("the resolver {} does not answer", resolver.address), fix).of(Kind::Resolver)
     });
-    looping.chain(dead).collect()
+    let differing = found.lookups.iter().filter_map(|lookup| difference(lookup, found.lacks_pod_resolver));
+    looping.chain(dead).chain(differing).chain(found.cluster_dns.as_ref().and_then(without_services)).collect()
+}
+
+/// The node's own probe finds the same a little later, and then names the cause.
+fn without_services(answer: &DnsAnswer) -> Option<NodeSymptom> {
+    if matches!(answer, DnsAnswer::Addresses(_)) {
+        return None;
+    }
+    let cause = format!("pods get {} from cluster DNS for the Service kubernetes", describe(answer));
+    let fix = "run `evenkeel doctor` again in 30 s: the node's own probe looks for the cause";
+    Some(failure(Topic::Dns, cause, fix).of(Kind::DnsAnswers))
+}
+
+fn difference(lookup: &LookupTest, lacks_pod_resolver: bool) -> Option<NodeSymptom> {
+    use DnsAnswer::*;
+    let LookupTest { name, of_host, of_pod, search_domain } = lookup;
+    let is_failure = match (of_host, of_pod) {
+        (Addresses(host), Addresses(pod)) if host.iter().any(|address| pod.contains(address)) => return None,
+        (Addresses(_), Addresses(_)) if search_domain.is_some() => true,
+        // A public name can have other addresses at each question.
+        (Addresses(host), Addresses(pod)) if host.iter().chain(pod).all(is_public) => return None,
+        // The host goes on to the search list too.
+        (NoAddress, Addresses(_)) if search_domain.is_some() => return None,
+        (Addresses(_) | NoAddress, Addresses(_)) | (NoAddress, Refused) | (Refused, ServerFailure | Silent) => false,
+        (Addresses(_), _) | (NoAddress, ServerFailure | Silent) => true,
+        _ => return None,
+    };
+    let mut cause = format!("for {name}, pods get {} and the host gets {}", describe(of_pod), describe(of_host));
+    let fix = if let Some(domain) = search_domain {
+        cause += &format!(": pods first try {name}.{domain}, which has an address");
+        format!("remove the wildcard from {domain}, or that domain from the search list in /etc/resolv.conf")
+    } else if lacks_pod_resolver && !of_pod.is_final() {
+        cause += "; each of the host's resolvers is on loopback or has an IPv6 address, where pods cannot reach it";
+        format!("set {UPSTREAMS} to a resolver with an IPv4 address, or add one to /etc/resolv.conf")
+    } else {
+        format!(
+            "CoreDNS asks {UPSTREAMS}, or else the resolvers of the longest-serving controller: see that pods can \
+             reach those, and that they are the right ones; `evenkeel kubectl -n kube-system logs deploy/coredns` \
+             has its errors"
+        )
+    };
+    Some(failure(Topic::Dns, cause, fix).failure_if(is_failure).of(Kind::DnsAnswers))
+}
+
+fn is_public(address: &Ipv4Addr) -> bool {
+    let is_local = address.is_private() || address.is_loopback() || address.is_link_local();
+    !is_local && !address.is_unspecified() && !address.is_documentation()
+}
+
+fn describe(answer: &DnsAnswer) -> String {
+    match answer {
+        DnsAnswer::Addresses(addresses) => listed(&Vec::from_iter(addresses.iter().map(ToString::to_string))),
+        DnsAnswer::NoAddress => "the answer that it has no address".into(),
+        DnsAnswer::Refused => "REFUSED".into(),
+        DnsAnswer::ServerFailure => "SERVFAIL".into(),
+        DnsAnswer::Silent => "no answer".into(),
+    }
 }

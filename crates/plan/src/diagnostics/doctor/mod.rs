@@ -1,20 +1,28 @@
-//! `doctor`: turns the nodes' measurements into causes and fixes.
+//! `doctor`: turns the nodes' measurements and the cluster's objects into causes and fixes.
 
+mod causes;
+pub mod cluster;
 mod dns;
 mod machine;
 mod paths;
 mod services;
+mod status;
 #[cfg(test)]
 mod tests;
 
-use evenkeel_api::{diagnosis::printable, inspection::Examination, node_api::EtcdMemberInfo};
+use evenkeel_api::{inspection::Examination, node_api::EtcdMemberInfo};
 use serde::Serialize;
 
-pub use self::{
-    dns::{loop_in, named_resolvers},
-    paths::{endpoints, peers_of},
+use self::{
+    causes::{Kind, Located},
+    cluster::ClusterObjects,
 };
-use crate::host::checks::Finding;
+pub use self::{
+    dns::{loop_in, named_resolvers, names_to_compare},
+    paths::{endpoints, peers_of, pod_route},
+    status::has_failing_disk,
+};
+use crate::host::{checks::Finding, resolv_conf::NO_POD_RESOLVER};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Symptom {
@@ -23,6 +31,8 @@ pub struct Symptom {
     pub node: String,
     pub cause: String,
     pub fix: String,
+    /// What else is wrong and can follow from this cause, each as `NODE: SYMPTOM`.
+    pub effects: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -32,13 +42,14 @@ pub enum Severity {
     Warning,
 }
 
-/// Sorted so that a topic comes before those whose symptoms it can cause.
+/// In the order of the report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Topic {
     Host,
     Disk,
     Clock,
+    Network,
     Port,
     Mtu,
     Agent,
@@ -46,7 +57,9 @@ pub enum Topic {
     Certificate,
     Dns,
     Component,
+    Cluster,
     Addon,
+    Pod,
     Backup,
 }
 
@@ -61,17 +74,35 @@ pub struct ExaminedNode {
     pub examination: Result<Examination, String>,
 }
 
-/// A [`Symptom`] without its node.
-struct NodeSymptom(Severity, Topic, String, String);
+/// A [`Symptom`] without its node and its effects.
+#[derive(Debug)]
+struct NodeSymptom {
+    severity: Severity,
+    topic: Topic,
+    kind: Kind,
+    cause: String,
+    fix: String,
+}
 
 fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
-    NodeSymptom(Severity::Failure, topic, cause.into(), fix.into())
+    NodeSymptom { severity: Severity::Failure, topic, kind: Kind::Other, cause: cause.into(), fix: fix.into() }
 }
 
 fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
-    NodeSymptom(Severity::Warning, topic, cause.into(), fix.into())
+    failure(topic, cause, fix).failure_if(false)
 }
 
+impl NodeSymptom {
+    fn of(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    fn failure_if(self, is_failure: bool) -> Self {
+        Self { severity: if is_failure { Severity::Failure } else { Severity::Warning }, ..self }
+    }
+}
+
+#[derive(Default)]
 pub struct DoctorInput<'a> {
     /// The first is the host that runs `doctor`, and the preflight is its own.
     pub nodes: &'a [ExaminedNode],
@@ -79,63 +110,84 @@ pub struct DoctorInput<'a> {
     pub is_node: bool,
     /// Empty if no controller answered.
     pub etcd: &'a [EtcdMemberInfo],
+    /// Absent on a host that is no controller.
+    pub objects: Option<&'a Result<ClusterObjects, String>>,
+}
+
+impl DoctorInput<'_> {
+    fn examined(&self) -> impl Iterator<Item = (&ExaminedNode, &Examination)> {
+        self.nodes.iter().filter_map(|node| Some((node, node.examination.as_ref().ok()?)))
+    }
 }
 
 /// Failures first.
 pub fn judge(input: &DoctorInput) -> Vec<Symptom> {
     let Some(own) = input.nodes.first() else { return Vec::new() };
-    let mut symptoms = Vec::new();
-    let mut add = |node: &ExaminedNode, NodeSymptom(severity, topic, cause, fix): NodeSymptom| {
-        symptoms.push(Symptom {
-            severity,
-            topic,
-            node: node.name.clone(),
-            cause: printable(&cause),
-            fix: printable(&fix),
-        });
-    };
-    for Finding { fatal, message, fix } in input.preflight {
-        add(own, if *fatal { failure(Topic::Host, message, fix) } else { warning(Topic::Host, message, fix) });
-    }
-    if let Some(sign) = services::quorum(input) {
-        add(own, sign);
-    }
-    for node in input.nodes {
-        for sign in signs_of(node, input, &own.name) {
-            add(node, sign);
+    let mut of_own: Vec<_> = input.preflight.iter().map(of_preflight).collect();
+    of_own.extend(paths::isolation(input));
+    of_own.extend(services::quorum(input));
+    of_own.extend(services::addons(input));
+    let mut all: Vec<Located> = Vec::new();
+    match input.objects {
+        Some(Ok(objects)) => {
+            of_own.extend(cluster::judge(objects));
+            all.extend(cluster::pods_on_dead_nodes(objects));
         }
+        Some(Err(why)) => of_own.push(unmeasured(&format!("the cluster's objects are not examined: {why}"))),
+        None => {}
     }
-    symptoms.sort();
-    symptoms.dedup();
-    symptoms
+    all.extend(of_own.into_iter().map(|symptom| (own.name.clone(), symptom)));
+    all.extend(machine::clocks(input));
+    for node in input.nodes {
+        all.extend(symptoms_of(node, input).into_iter().map(|symptom| (node.name.clone(), symptom)));
+    }
+    causes::fold(all)
 }
 
-fn signs_of(node: &ExaminedNode, input: &DoctorInput, own_name: &str) -> Vec<NodeSymptom> {
+fn of_preflight(Finding { fatal, message, fix }: &Finding) -> NodeSymptom {
+    let kind = match fatal {
+        false if message == NO_POD_RESOLVER => Kind::Resolver,
+        false if fix.starts_with(machine::FREE_SPACE) => Kind::LowSpace,
+        _ => Kind::Preflight,
+    };
+    failure(Topic::Host, message, fix).failure_if(*fatal).of(kind)
+}
+
+fn unmeasured(why: &str) -> NodeSymptom {
+    warning(Topic::Host, why, "run `evenkeel doctor` again once that works").of(Kind::Background)
+}
+
+fn symptoms_of(node: &ExaminedNode, input: &DoctorInput) -> Vec<NodeSymptom> {
     let name = &node.name;
     let found = match &node.examination {
         Ok(found) => found,
-        Err(why) => {
-            let fix = format!("run `evenkeel doctor` on {name}; if it is gone, `evenkeel node remove {name}`");
-            return vec![failure(Topic::Agent, why, fix)];
-        }
+        Err(why) => return vec![paths::no_answer(name, why, input)],
     };
     let now = found.clock_ms / 1000;
-    let mut signs = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
-    signs.extend(machine::clock(found.clock_ms.saturating_sub(node.answered_ms), own_name));
-    signs.extend(found.paths.iter().filter(|path| path.to != *name).flat_map(|path| paths::judge(name, path, input)));
-    signs.extend(dns::judge(found));
-    signs.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));
-    signs.extend(services::backups(name, found, now));
-    signs
-        .extend(found.gaps.iter().map(|gap| warning(Topic::Host, gap, "repair that, and run `evenkeel doctor` again")));
+    let mut symptoms = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
+    let to_others = found.paths.iter().filter(|path| path.to != *name);
+    symptoms.extend(to_others.flat_map(|path| paths::judge(name, path, input)));
+    symptoms.extend(dns::judge(found));
+    symptoms.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));
+    symptoms.extend(services::backups(name, found, now));
+    symptoms.extend(found.gaps.iter().map(|gap| unmeasured(gap)));
     match &found.status {
-        Some(status) => signs.extend(services::node(name, status)),
-        None if input.is_node => signs.push(failure(
-            Topic::Agent,
-            "the agent does not run, so nothing is repaired",
-            "`evenkeel logs agent` may say why, and `evenkeel up` starts it",
-        )),
+        Some(status) => symptoms.extend(status::judge(name, status)),
+        None if input.is_node => {
+            let fix = "`evenkeel logs agent` may say why, and `evenkeel up` starts it";
+            symptoms
+                .push(failure(Topic::Agent, "the agent does not run, so nothing is repaired", fix).of(Kind::NoAgent));
+        }
         None => {}
     }
-    signs
+    symptoms
+}
+
+/// The first few, and how many more there are.
+fn listed(names: &[String]) -> String {
+    const SHOWN: usize = 4;
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
 }

@@ -1,78 +1,65 @@
-//! Findings about a node's components and conditions, etcd's quorum, certificates and backups.
+//! Findings about etcd's quorum, the add-ons, certificates and backups.
 
 use evenkeel_api::{
-    diagnosis::Diagnosis,
+    addons::State,
     inspection::{CertificateInfo, Examination},
-    status::{ComponentState, StageState, Status},
+    status::Status,
 };
+use evenkeel_config::COREDNS;
 
-use super::{DoctorInput, NodeSymptom, Topic, failure, warning};
+use super::{DoctorInput, Kind, NodeSymptom, Topic, failure, warning};
 use crate::{addons, recovery::backups::timestamp};
 
-pub(super) fn node(name: &str, status: &Status) -> Vec<NodeSymptom> {
-    let log = |of: &dyn std::fmt::Display| format!("`evenkeel logs {of} --node {name}`");
-    let mut signs = Vec::new();
-    for component in status.components.iter().filter(|component| !component.healthy) {
-        let process = component.name;
-        let why = component.reason.as_deref().unwrap_or("no reason is known");
-        let see_log = format!("remove the cause, and it is started again by itself; {} has more", log(&process));
-        signs.push(match component.state {
-            ComponentState::Stopped => failure(
-                Topic::Component,
-                format!("{process} is stopped: {why}"),
-                format!("run `evenkeel start` on {name}"),
-            ),
-            ComponentState::Backoff => failure(Topic::Component, format!("{process} keeps crashing: {why}"), see_log),
-            ComponentState::Unhealthy => failure(Topic::Component, format!("{process} is not healthy: {why}"), see_log),
-            state => {
-                failure(Topic::Component, format!("{process} is {state}: {why}"), "repair what it waits for, or wait")
-            }
-        });
-    }
-    for member in &status.etcd {
-        let Some(Diagnosis { message, hint, .. }) = &member.advice else { continue };
-        signs.push(failure(Topic::Quorum, format!("{}: {message}", member.name), hint.clone().unwrap_or_default()));
-    }
-    let unfinished = status.stages.iter().find(|stage| stage.state != StageState::Done);
-    // A failed component explains its stage, and most of the conditions.
-    if let Some(stage) = unfinished
-        && signs.is_empty()
-        && !status.healthy
-    {
-        let why = stage.reason.as_deref().unwrap_or("it has not begun");
-        let fix = format!("{} has more", log(&"agent"));
-        signs.push(failure(Topic::Component, format!("the {} stage is {}: {why}", stage.name, stage.state), &fix));
-        for condition in status.conditions.iter().filter(|condition| condition.state.is_failing()) {
-            if let Some(reason) = condition.reason.as_deref().filter(|reason| *reason != why) {
-                signs.push(warning(Topic::Component, format!("{} is failing: {reason}", condition.name), &fix));
-            }
-        }
-    }
-    if status.awaits_cni {
-        signs.push(failure(Topic::Addon, "it awaits a CNI", "install one, or set network.provider to vxlan"));
-    }
-    let correct = "correct it in the config, and run `evenkeel apply`";
-    signs.extend(addons::unready(&status.addons).into_iter().map(|trouble| failure(Topic::Addon, trouble, correct)));
-    signs
+fn statuses<'a>(input: &'a DoctorInput) -> impl Iterator<Item = &'a Status> {
+    input.examined().filter_map(|(_, found)| found.status.as_ref())
 }
 
-/// A member's own advice names the survivor to recover from, so it goes first where there is any.
-pub(super) fn quorum(input: &DoctorInput) -> Option<NodeSymptom> {
-    let voters: Vec<_> = input.etcd.iter().filter(|member| member.voter).collect();
-    let unhealthy: Vec<_> = voters.iter().filter(|voter| !voter.healthy).map(|voter| voter.name.as_str()).collect();
-    if unhealthy.is_empty() {
-        return None;
+/// Every controller reports them, and they are the cluster's.
+pub(super) fn addons(input: &DoctorInput) -> Vec<NodeSymptom> {
+    let Some(best) = addons::best_view(statuses(input)) else { return Vec::new() };
+    let mut symptoms = Vec::new();
+    for (name, addon) in &best.addons {
+        let log = format!("`evenkeel logs agent --node {}` has more", best.node.name);
+        let of_addon = Kind::Addon { was_ready: addon.state == State::Down, is_dns: name == COREDNS };
+        let (fix, kind) = match addon.state {
+            State::Ready | State::Gone => continue,
+            State::Failed => (format!("{log}; it is tried again by itself, and at once by `evenkeel up`"), of_addon),
+            State::Retrying => (format!("{log}; it is tried again by itself"), of_addon),
+            State::Down => ("`evenkeel kubectl get pods -A` shows its pods; it recovers with them".into(), of_addon),
+            State::Working => (format!("wait for it; if that lasts, {log}"), of_addon),
+            State::Waiting => ("it is installed once that is ready".into(), Kind::WaitingAddon),
+        };
+        let is_failure = !matches!(addon.state, State::Working | State::Waiting);
+        symptoms.push(failure(Topic::Addon, addons::describe(name, addon), fix).failure_if(is_failure).of(kind));
     }
-    Some(if 2 * unhealthy.len() < voters.len() {
-        let cause = format!("etcd has a quorum, but without {}", unhealthy.join(", "));
-        warning(Topic::Quorum, cause, "bring it back, or remove its node, before another voter fails")
-    } else {
-        failure(
-            Topic::Quorum,
-            format!("etcd has lost its quorum, which takes {} of its {} voters", voters.len() / 2 + 1, voters.len()),
-            "bring the controllers back; if they are gone for good, run `evenkeel etcd recover` on a survivor",
-        )
-    })
+    symptoms
+}
+
+pub(super) fn quorum(input: &DoctorInput) -> Vec<NodeSymptom> {
+    let voters: Vec<_> = input.etcd.iter().filter(|member| member.voter).collect();
+    let unhealthy: Vec<_> = voters.iter().filter(|voter| !voter.healthy).map(|voter| &voter.name).collect();
+    if unhealthy.is_empty() || 2 * unhealthy.len() < voters.len() {
+        let fix = "bring it back, or remove its node, before another voter fails";
+        let without = |name: &String| {
+            warning(Topic::Quorum, format!("etcd has a quorum, but without {name}"), fix).of(Kind::Voter(name.clone()))
+        };
+        return unhealthy.into_iter().map(without).collect();
+    }
+    // With all voters on this host there is no survivor to recover from, and its own fault is the cause.
+    let is_sole_host = !input.nodes.iter().skip(1).any(|node| voters.iter().any(|voter| voter.name == node.name));
+    let mut components = statuses(input).take(1).flat_map(|status| &status.components);
+    if is_sole_host && components.any(|component| component.name.is_etcd() && !component.healthy) {
+        return Vec::new();
+    }
+    // A member's own advice names the survivor to recover from.
+    let members = statuses(input).flat_map(|status| &status.etcd);
+    let advice =
+        members.filter_map(|member| member.advice.as_ref()?.hint.as_deref()).find(|hint| hint.contains("etcd recover"));
+    let fix = advice
+        .unwrap_or("bring the controllers back; if they are gone for good, run `evenkeel etcd recover` on a survivor");
+    let cause =
+        format!("etcd has lost its quorum, which takes {} of its {} voters", voters.len() / 2 + 1, voters.len());
+    vec![failure(Topic::Quorum, cause, fix).of(Kind::LostQuorum)]
 }
 
 pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<NodeSymptom> {
@@ -86,8 +73,12 @@ pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<NodeSymp
         ),
     };
     match timestamp(*expires_at) {
-        at if now > *expires_at => Some(failure(Topic::Certificate, format!("{name} has expired, at {at}"), fix)),
-        at if now > from => Some(warning(Topic::Certificate, format!("{name} expires soon, at {at}"), fix)),
+        at if now > *expires_at => {
+            Some(failure(Topic::Certificate, format!("{name} has expired, at {at}"), fix).of(Kind::Certificate))
+        }
+        at if now > from => {
+            Some(warning(Topic::Certificate, format!("{name} expires soon, at {at}"), fix).of(Kind::Certificate))
+        }
         _ => None,
     }
 }
@@ -99,5 +90,5 @@ pub(super) fn backups(name: &str, examination: &Examination, now: i64) -> Option
         None => "its backups are stale: it has made none".into(),
     };
     let fix = format!("`evenkeel status` on {name} says why; `evenkeel etcd snapshot save FILE` makes one now");
-    Some(warning(Topic::Backup, cause, fix))
+    Some(warning(Topic::Backup, cause, fix).of(Kind::StaleBackups))
 }

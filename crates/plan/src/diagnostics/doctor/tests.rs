@@ -1,18 +1,26 @@
+use std::net::Ipv4Addr;
+
 use evenkeel_api::{
-    inspection::{Backups, CertificateInfo, Contact, Dates, DiskTest, PathTest, PortTest, TunnelTest},
+    addons::State,
+    inspection::{
+        Backups, CertificateInfo, Contact, Dates, DiskTest, DnsAnswer, LookupTest, PathTest, PodRoute, PortTest,
+        TunnelTest,
+    },
     membership::{ControlPlane, Endpoints, Role},
+    status::{ComponentState, ConditionState, ConditionStatus, Status},
 };
-use evenkeel_config::{Addon, COREDNS, Cluster, Sha256};
+use evenkeel_config::{Addon, COREDNS, Cluster, Component, Sha256};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::{network::routing::Lookup, node::status::tests::healthy};
 
 fn node(name: &str, examination: Examination) -> ExaminedNode {
     ExaminedNode { name: name.into(), answered_ms: examination.clock_ms, examination: Ok(examination) }
 }
 
 fn judged(nodes: &[ExaminedNode]) -> Vec<String> {
-    let symptoms = judge(&DoctorInput { nodes, preflight: &[], is_node: false, etcd: &[] });
+    let symptoms = judge(&DoctorInput { nodes, ..DoctorInput::default() });
     symptoms.iter().map(|Symptom { severity, topic, node, .. }| format!("{severity} {topic} {node}")).collect()
 }
 
@@ -23,6 +31,7 @@ fn path(to: &str, [node_api, kubelet]: [bool; 2], tunnel: Option<(Option<u32>, b
         mtu: 1450,
         largest_answered,
         host_answers,
+        route: None,
     });
     PathTest { to: to.into(), endpoints: [(6442, node_api), (10250, kubelet)].map(endpoint).into(), tunnel }
 }
@@ -62,8 +71,10 @@ fn disks_and_clocks_go_from_a_warning_to_a_failure() {
     };
     assert_eq!([disk(5000, Some(19.0)), disk(5000, Some(21.0))], ["", "warning disk n1"]);
     assert_eq!([disk(4000, None), disk(2000, None)], ["warning disk n1", "failure disk n1"]);
-    let clock = |answered_ms| judged(&[ExaminedNode { answered_ms, ..node("n1", Examination::default()) }]).concat();
-    assert_eq!([1999, -2001, i64::MIN].map(clock), ["", "warning clock n1", "failure clock n1"]);
+    let at = |name, answered_ms| ExaminedNode { answered_ms, ..node(name, Examination::default()) };
+    let clock = |answered_ms| judged(&[at("n1", 0), at("n2", answered_ms)]).concat();
+    assert_eq!([1999, -2001, i64::MIN].map(clock), ["", "warning clock n2", "failure clock n2"]);
+    assert_eq!(judged(&[at("n1", 0), at("n2", 900_000), at("n3", 900_100)]), ["failure clock n1"]);
 }
 
 #[test]
@@ -90,9 +101,7 @@ fn a_quorum_takes_more_than_half() {
         let member = EtcdMemberInfo { name, id, voter: true, leader: false, healthy: true };
         let etcd: Vec<_> = health.iter().map(|&healthy| EtcdMemberInfo { healthy, ..member.clone() }).collect();
         let nodes = &[node("n1", Examination::default())];
-        judge(&DoctorInput { nodes, preflight: &[], is_node: false, etcd: &etcd })
-            .first()
-            .map(|symptom| symptom.severity)
+        judge(&DoctorInput { nodes, etcd: &etcd, ..DoctorInput::default() }).first().map(|symptom| symptom.severity)
     };
     assert_eq!([of(&[]), of(&[true])], [None, None]);
     assert_eq!([of(&[true, true, false]), of(&[true, false])], [Some(Severity::Warning), Some(Severity::Failure)]);
@@ -120,7 +129,7 @@ fn a_ca_is_warned_of_by_the_host_that_asks_and_fails_on_any() {
     let warned_of_after = Some(2000);
     let own = CertificateInfo { name, subject, ca: None, expires_at: 3000, renews_at: None, warned_of_after };
     let sent: CertificateInfo = serde_json::from_value(json!(own)).unwrap();
-    let at = |certificate: &CertificateInfo, now| services::expiry(certificate, now).map(|sign| sign.0);
+    let at = |certificate: &CertificateInfo, now| services::expiry(certificate, now).map(|sign| sign.severity);
     assert_eq!([at(&own, 2000), at(&own, 2001)], [None, Some(Severity::Warning)]);
     assert_eq!([at(&sent, 2001), at(&sent, 3001)], [None, Some(Severity::Failure)]);
 }
@@ -158,4 +167,140 @@ fn only_upstreams_that_take_plain_dns_are_tried() {
 fn a_loop_is_quoted_without_its_link() {
     assert_eq!(loop_in("[FATAL] plugin/loop: Loop detected, see the manual\nmore").unwrap(), "Loop detected");
     assert_eq!(loop_in("[INFO] all is well"), None);
+}
+
+fn with_status(name: &str, change: impl FnOnce(&mut Status)) -> ExaminedNode {
+    let mut status = healthy();
+    change(&mut status);
+    node(name, Examination { status: Some(status), ..Examination::default() })
+}
+
+fn fail(status: &mut Status, name: &str, stage: Option<&str>, reason: &str) {
+    status.healthy &= stage.is_none();
+    status.conditions.push(ConditionStatus {
+        name: name.into(),
+        stage: stage.map(String::from),
+        state: ConditionState::Retrying,
+        reason: Some(reason.into()),
+        hint: None,
+    });
+}
+
+fn set_state(status: &mut Status, name: Component, state: ComponentState) {
+    status.healthy = false;
+    let component = status.components.iter_mut().find(|component| component.name == name).unwrap();
+    component.state = state;
+    component.healthy = false;
+}
+
+fn silent(name: &str) -> ExaminedNode {
+    ExaminedNode { name: name.into(), answered_ms: 0, examination: Err("no answer".into()) }
+}
+
+#[test]
+fn a_failed_add_on_is_one_failure_for_all_controllers_and_its_dependents() {
+    let controller = |name| {
+        with_status(name, |status| {
+            status.addons.insert("db".into(), State::Failed.because("no such chart"));
+            status.addons.insert("shop".into(), State::Waiting.because("for db"));
+            fail(status, "addon/db", None, "no such chart");
+        })
+    };
+    assert_eq!(judged(&["n1", "n2", "n3"].map(controller)), ["failure addon n1"]);
+}
+
+#[test]
+fn a_failing_disk_explains_its_own_node_and_no_other() {
+    let n1 = with_status("n1", |status| set_state(status, Component::KubeProxy, ComponentState::Backoff));
+    let n2 = with_status("n2", |status| {
+        fail(status, "disks", Some("core"), "the disk of /var is read-only");
+        fail(status, "files", Some("core"), "cannot write");
+        set_state(status, Component::Containerd, ComponentState::Backoff);
+        set_state(status, Component::Kubelet, ComponentState::Waiting);
+    });
+    let nodes = &[n1, n2];
+    assert_eq!(judged(nodes), ["failure disk n2", "failure component n1"]);
+    assert_eq!(judge(&DoctorInput { nodes, ..DoctorInput::default() })[0].effects.len(), 3);
+}
+
+#[test]
+fn a_stopped_api_server_explains_its_dependents_and_the_workers() {
+    let n1 = with_status("n1", |status| {
+        set_state(status, Component::KubeApiserver, ComponentState::Stopped);
+        set_state(status, Component::KubeScheduler, ComponentState::Backoff);
+    });
+    let n2 = with_status("n2", |status| fail(status, "node", Some("core"), "connection refused"));
+    assert_eq!(judged(&[n1, n2]), ["failure component n1"]);
+}
+
+#[test]
+fn a_dead_worker_does_not_hide_a_fault_of_another_nodes_pod_network() {
+    let probing = |reason| with_status("n1", |status| fail(status, "network-probe", Some("add-ons"), reason));
+    assert_eq!(judged(&[probing("pods cannot reach pods on n2"), silent("n2")]), ["failure agent n2"]);
+    let both = judged(&[probing("pods get no answer from cluster DNS"), silent("n2")]);
+    assert_eq!(both, ["failure network n1", "failure agent n2"]);
+}
+
+#[test]
+fn a_host_that_hears_from_no_other_is_one_failure() {
+    assert_eq!(judged(&[with_status("n1", |_| ()), silent("n2"), silent("n3")]), ["failure agent n1"]);
+}
+
+#[test]
+fn a_lost_tunnel_is_named_once_and_a_diverted_route_instead_of_its_port() {
+    let lost = |to, route| {
+        let mut path = path(to, [true; 2], Some((None, true)));
+        path.tunnel.as_mut().unwrap().route = Some(route);
+        with(path)
+    };
+    let of = |route| judged(&[node("n1", lost("n2", PodRoute::Tunnel)), node("n2", lost("n1", route))]);
+    assert_eq!(of(PodRoute::Tunnel), ["failure port n1"]);
+    assert_eq!(of(PodRoute::Diverted("table 52".into())), ["failure network n2"]);
+}
+
+#[test]
+fn both_lookups_of_a_tunnelled_packet_are_judged() {
+    let by = |interface: &str, table| {
+        (Ipv4Addr::new(192, 0, 2, 1), Some(Lookup { interface: interface.into(), table, source: None }))
+    };
+    let diverted = PodRoute::Diverted("routing table 52 sends packets for 192.0.2.1 out of vpn".into());
+    assert_eq!(pod_route("vx", false, by("vx", 254), by("eth0", 254)), PodRoute::Tunnel);
+    assert_eq!(pod_route("vx", true, by("eth0", 254), by("eth0", 254)), PodRoute::Direct);
+    assert_eq!(pod_route("vx", false, by("eth0", 254), by("eth0", 254)), PodRoute::Missing);
+    assert_eq!(pod_route("vx", false, by("vpn", 52), by("eth0", 254)), diverted);
+    assert_eq!(pod_route("vx", false, by("vx", 254), by("vpn", 52)), diverted);
+}
+
+#[test]
+fn pods_answers_are_judged_by_the_hosts() {
+    use DnsAnswer::*;
+    let at = |first, last| Addresses(vec![Ipv4Addr::new(first, 0, 0, last)]);
+    let of = |of_host, of_pod, search_domain: Option<&str>| {
+        let lookup =
+            LookupTest { name: "a.test".into(), of_host, of_pod, search_domain: search_domain.map(String::from) };
+        let examination = Examination { lookups: vec![lookup], ..Examination::default() };
+        judged(&[node("n1", examination.clone()), node("n2", examination)]).concat()
+    };
+    for (of_host, of_pod) in
+        [(at(10, 1), at(10, 1)), (at(1, 1), at(1, 2)), (NoAddress, NoAddress), (ServerFailure, Silent)]
+    {
+        assert_eq!(of(of_host, of_pod, None), "");
+    }
+    assert_eq!(of(at(10, 1), at(10, 2), None), "warning dns n1");
+    assert_eq!(of(at(1, 1), at(1, 2), Some("wild.test")), "failure dns n1");
+    for (of_host, of_pod) in [(at(10, 1), NoAddress), (at(10, 1), Silent), (NoAddress, ServerFailure)] {
+        assert_eq!(of(of_host, of_pod, None), "failure dns n1");
+    }
+}
+
+#[test]
+fn silent_cluster_dns_is_a_failure_before_the_nodes_probe_says_so_and_no_second_one_after() {
+    let mut status = healthy();
+    let of = |status: &Status| {
+        let cluster_dns = Some(DnsAnswer::Silent);
+        judged(&[node("n1", Examination { cluster_dns, status: Some(status.clone()), ..Examination::default() })])
+    };
+    assert_eq!(of(&status), ["failure dns n1"]);
+    fail(&mut status, "network-probe", Some("add-ons"), "pods get no answer from cluster DNS");
+    assert_eq!(of(&status), ["failure network n1"]);
 }

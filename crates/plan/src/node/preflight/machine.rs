@@ -121,6 +121,7 @@ pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         _ => false,
     };
     let mut findings = Vec::new();
+    let mut read_only = Vec::new();
     for (path, disk) in &facts.disks {
         let is_state = *path == layout.state;
         let is_etcd = *path == layout.etcd;
@@ -135,10 +136,7 @@ pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             (false, false) => "",
         };
         if disk.read_only && (is_state || is_etcd || !path.starts_with(&layout.state)) {
-            findings.push(Finding::failure(
-                format!("{directory} is on a read-only file system, {mount}"),
-                format!("mount something writable there{or_move}"),
-            ));
+            read_only.push((&disk.mount_point, directory.to_string(), or_move));
             continue;
         }
         if disk.no_exec && (is_state || path == Path::new(CNI_BIN)) {
@@ -174,6 +172,19 @@ pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             let message = format!("{directory} has {} free, and needs {wanted}", gibibytes(disk.free_bytes));
             findings.push(Finding::failure(message, format!("free some space on {mount}{or_move}")).fatal_if(fatal));
         }
+    }
+    read_only.sort();
+    for on_mount in read_only.chunk_by(|one, other| one.0 == other.0) {
+        let (mount, directory, or_move) = &on_mount[0];
+        let mount = mount.display();
+        findings.push(if on_mount.len() == 1 {
+            let message = format!("{directory} is on a read-only file system, {mount}");
+            Finding::failure(message, format!("mount something writable there{or_move}"))
+        } else {
+            let directories = list(on_mount.iter().map(|(_, directory, _)| directory.as_str()));
+            let message = format!("{directories} are on a read-only file system, {mount}");
+            Finding::failure(message, format!("make {mount} writable, or mount something writable on each"))
+        });
     }
     findings
 }

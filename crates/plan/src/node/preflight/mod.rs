@@ -2,6 +2,7 @@
 
 mod firewall;
 mod machine;
+pub mod managed_files;
 mod neighbours;
 mod networking;
 mod overlay;

@@ -9,6 +9,7 @@ use crate::{
     host::{
         checks::{Finding, Port},
         facts::{Facts, Route},
+        resolv_conf::NO_POD_RESOLVER,
     },
     network::{WIDEST_NETWORK, ipv4_ranges},
 };
@@ -24,8 +25,8 @@ pub fn address(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     }
     if facts.resolvers.is_empty() {
         findings.push(Finding::warning(
-            "the host names no resolver that a pod can reach, so pods will resolve only the cluster's own names",
-            "add a nameserver that is not on loopback to /etc/resolv.conf",
+            NO_POD_RESOLVER,
+            "add an IPv4 nameserver that is not on loopback to /etc/resolv.conf",
         ));
     }
     findings

@@ -34,11 +34,14 @@ pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option
         .components
         .get(&Component::Kubelet)
         .is_some_and(|kubelet| kubelet.config.contains_key("resolvConf") || kubelet.args.contains_key("--resolv-conf"));
+    let address = Ranges::of(&cluster.network).ok()?.dns_service();
+    // A host may list cluster DNS itself, and forwarding there would loop.
+    let resolvers = profile.resolvers.iter().filter(|resolver| **resolver != address);
     let values = json!({
         "image": image,
-        "clusterIP": Ranges::of(&cluster.network).ok()?.dns_service(),
+        "clusterIP": address,
         "clusterDomain": cluster.network.cluster_domain,
-        "resolvers": profile.resolvers.iter().take(MAX_RESOLVERS).collect::<Vec<_>>(),
+        "resolvers": resolvers.take(MAX_RESOLVERS).collect::<Vec<_>>(),
         "usesNodesResolvers": uses_nodes_resolvers,
         // A cluster whose only node is tainted still needs DNS.
         "clusterTolerations": tolerations(&profile.taints),

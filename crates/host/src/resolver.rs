@@ -1,0 +1,106 @@
+//! The host's resolvers, and questions to any resolver.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use evenkeel_api::inspection::DnsAnswer;
+use evenkeel_plan::{
+    host::resolv_conf::{MAX_NAMESERVERS, ResolvConf},
+    network::dns::{Reply, question},
+};
+
+use crate::{netlink, procfs};
+
+const OF_HOST: &str = "/etc/resolv.conf";
+const PORT: u16 = 53;
+/// A packet can be lost.
+const TRIES: u32 = 3;
+
+fn read(path: impl AsRef<Path>) -> ResolvConf {
+    ResolvConf::parse(&procfs::text(path))
+}
+
+/// The file that pods' settings come from. Behind a stub, one of these others names the real resolvers.
+pub fn conf_for_pods() -> (PathBuf, ResolvConf) {
+    let files = [OF_HOST, "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
+    let mut all = files.into_iter().map(|path| (PathBuf::from(path), read(path)));
+    let real = all.find(|(_, conf)| !conf.has_stub() && !conf.pod_resolvers().is_empty());
+    real.unwrap_or_else(|| (OF_HOST.into(), read(OF_HOST)))
+}
+
+/// The resolvers that the host's own programs ask, in their order.
+pub fn of_host() -> Vec<SocketAddr> {
+    read(OF_HOST).nameservers.iter().take(MAX_NAMESERVERS).filter_map(|server| socket_address(server)).collect()
+}
+
+fn socket_address(server: &str) -> Option<SocketAddr> {
+    let Some((address, scope)) = server.split_once('%') else {
+        return Some(SocketAddr::new(server.parse().ok()?, PORT));
+    };
+    let index_of_link = || Some(netlink::interfaces().ok()?.into_iter().find(|link| link.name == scope)?.index);
+    Some(SocketAddrV6::new(address.parse().ok()?, PORT, 0, scope.parse().ok().or_else(index_of_link)?).into())
+}
+
+/// Asks for the IPv4 addresses of `name`, with no search list. A name that DNS cannot hold has none.
+pub fn ask(resolver: SocketAddr, name: &str, timeout: Duration) -> io::Result<DnsAnswer> {
+    let Some(question) = question(name) else { return Ok(DnsAnswer::NoAddress) };
+    let any: IpAddr = if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // A host without IPv6 can still name such a resolver.
+    let Ok(socket) = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(resolver).map(|()| socket)) else {
+        return Ok(DnsAnswer::Silent);
+    };
+    socket.set_read_timeout(Some(timeout / TRIES))?;
+    let mut reply = [0; 1500];
+    for _ in 0..TRIES {
+        if let Ok(length) = socket.send(&question).and_then(|_| socket.recv(&mut reply))
+            && let Some(reply) = Reply::read(&reply[..length], &question)
+        {
+            return Ok(answer(reply));
+        }
+    }
+    Ok(DnsAnswer::Silent)
+}
+
+fn answer(Reply { code, addresses }: Reply) -> DnsAnswer {
+    const NO_ERROR: u8 = 0;
+    const NO_SUCH_NAME: u8 = 3;
+    const REFUSED: u8 = 5;
+    match code {
+        NO_ERROR if !addresses.is_empty() => DnsAnswer::Addresses(addresses),
+        NO_ERROR | NO_SUCH_NAME => DnsAnswer::NoAddress,
+        REFUSED => DnsAnswer::Refused,
+        _ => DnsAnswer::ServerFailure,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_an_answer_and_silence_is_not() {
+        let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let address = server.local_addr().unwrap();
+        let refusing = std::thread::spawn(move || {
+            let mut query = [0; 512];
+            let (length, from) = server.recv_from(&mut query).unwrap();
+            query[2] |= 0x80;
+            query[3] = 5;
+            server.send_to(&query[..length], from).unwrap();
+            server
+        });
+        assert_eq!(ask(address, "web.test", Duration::from_secs(60)).unwrap(), DnsAnswer::Refused);
+        let _silent = refusing.join().unwrap();
+        assert_eq!(ask(address, "web.test", Duration::from_millis(30)).unwrap(), DnsAnswer::Silent);
+    }
+
+    #[test]
+    fn a_link_local_resolver_keeps_its_interface() {
+        assert_eq!(socket_address("fe80::1%lo"), Some("[fe80::1%1]:53".parse().unwrap()));
+        assert_eq!(socket_address("resolver.test"), None);
+    }
+}

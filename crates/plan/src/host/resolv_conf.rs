@@ -1,0 +1,141 @@
+//! A host's `resolv.conf`, and what pods can use of it.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+/// The C libraries read no more, and the kubelet passes no more on.
+pub const MAX_NAMESERVERS: usize = 3;
+pub const NO_POD_RESOLVER: &str =
+    "the host names no resolver that a pod can reach, so pods will resolve only the cluster's own names";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ResolvConf {
+    /// As written, because a link-local address comes with its interface.
+    pub nameservers: Vec<String>,
+    pub search: Vec<String>,
+    options: Vec<String>,
+    /// It has something that the host's C library copes with, and the kubelet does not.
+    misleads_kubelet: bool,
+}
+
+impl ResolvConf {
+    pub fn parse(text: &str) -> Self {
+        let mut conf = Self::default();
+        let mut domain = None;
+        for line in text.lines() {
+            let mut words = line.split(['#', ';']).next().unwrap_or_default().split_whitespace();
+            match words.next() {
+                Some("nameserver") => match words.next() {
+                    Some(server) => conf.nameservers.push(server.into()),
+                    // The kubelet would start no pod at all.
+                    None => conf.misleads_kubelet = true,
+                },
+                Some("search") => {
+                    let (domains, garbled): (Vec<_>, Vec<_>) = words.partition(|domain| domain.is_ascii());
+                    conf.search = domains.into_iter().filter_map(search_domain).collect();
+                    conf.misleads_kubelet |= !garbled.is_empty();
+                }
+                Some("domain") => domain = words.next().filter(|domain| domain.is_ascii()).and_then(search_domain),
+                Some("options") => conf.options.extend(words.filter(|option| option.is_ascii()).map(String::from)),
+                _ => {}
+            }
+        }
+        // The kubelet ignores this older way to write a search list.
+        if conf.search.is_empty() && domain.is_some() {
+            conf.search.extend(domain);
+            conf.misleads_kubelet = true;
+        }
+        conf
+    }
+
+    /// A resolver on loopback is a stub, which inside a pod would be the pod itself.
+    pub fn has_stub(&self) -> bool {
+        self.nameservers.iter().any(|server| server.parse().is_ok_and(|address: IpAddr| address.is_loopback()))
+    }
+
+    /// The resolvers that a pod can reach, in their order.
+    pub fn pod_resolvers(&self) -> Vec<IpAddr> {
+        let mut resolvers = Vec::new();
+        for address in self.nameservers.iter().filter_map(|server| reachable_from_pods(server)) {
+            if !resolvers.contains(&address.into()) {
+                resolvers.push(address.into());
+            }
+        }
+        resolvers
+    }
+
+    /// A file for the kubelet to read instead, if pods would not resolve with this one as the host does.
+    pub fn for_kubelet(&self) -> Option<String> {
+        let usable = self.pod_resolvers();
+        let is_passed_on = |address: &IpAddr| {
+            let mut passed_on = self.nameservers.iter().take(MAX_NAMESERVERS);
+            passed_on.any(|server| reachable_from_pods(server).is_some_and(|found| found == *address))
+        };
+        if !self.misleads_kubelet && usable.iter().take(MAX_NAMESERVERS).all(is_passed_on) {
+            return None;
+        }
+        // Pods on the host's network can use the others.
+        let others = self.nameservers.iter().filter(|server| reachable_from_pods(server).is_none()).cloned();
+        let servers = usable.iter().map(ToString::to_string).chain(others).take(MAX_NAMESERVERS);
+        let mut text: String = servers.map(|server| format!("nameserver {server}\n")).collect();
+        for (key, values) in [("search", &self.search), ("options", &self.options)] {
+            if !values.is_empty() {
+                text += &format!("{key} {}\n", values.join(" "));
+            }
+        }
+        Some(text)
+    }
+}
+
+fn search_domain(word: &str) -> Option<String> {
+    Some(word.trim_end_matches('.')).filter(|domain| !domain.is_empty()).map(String::from)
+}
+
+/// Pods have only IPv4.
+fn reachable_from_pods(server: &str) -> Option<Ipv4Addr> {
+    match server.parse::<IpAddr>().ok()?.to_canonical() {
+        IpAddr::V4(address) if !address.is_loopback() && !address.is_unspecified() => Some(address),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of_servers(servers: &str) -> ResolvConf {
+        ResolvConf::parse(&String::from_iter(servers.split(' ').map(|server| format!("nameserver {server}\n"))))
+    }
+
+    #[test]
+    fn pods_get_each_ipv4_resolver_once_and_no_stub() {
+        let all = of_servers("127.0.0.53 ::1 0.0.0.0 fe80::1%eth0 2001:db8::1 ::ffff:192.0.2.1 192.0.2.1 169.254.0.2");
+        assert_eq!(all.pod_resolvers(), [IpAddr::from([192, 0, 2, 1]), IpAddr::from([169, 254, 0, 2])]);
+        assert!(all.has_stub() && of_servers("2001:db8::1").pod_resolvers().is_empty());
+    }
+
+    #[test]
+    fn comments_and_line_ends_are_no_part_of_an_address() {
+        let conf =
+            ResolvConf::parse("# nameserver 192.0.2.9\r\n nameserver\t192.0.2.1 # lan\r\nnameserver 192.0.2.2;x");
+        assert_eq!(conf.nameservers, ["192.0.2.1", "192.0.2.2"]);
+    }
+
+    #[test]
+    fn the_kubelet_gets_another_file_only_if_it_would_lose_a_resolver_that_pods_can_reach() {
+        let crowded = of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet();
+        assert_eq!(crowded.unwrap(), "nameserver 192.0.2.1\nnameserver 2001:db8::1\nnameserver fe80::1%eth0\n");
+        for sound in ["2001:db8::1 192.0.2.1", "192.0.2.1 192.0.2.2 192.0.2.3 192.0.2.4", "::1 ::2 ::3 ::4"] {
+            assert_eq!(of_servers(sound).for_kubelet(), None, "{sound}");
+        }
+    }
+
+    #[test]
+    fn what_the_kubelet_would_misread_is_rewritten() {
+        let rewritten = |more: &str| ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet();
+        assert_eq!(rewritten("nameserver\noptions edns0").unwrap(), "nameserver 192.0.2.1\noptions edns0\n");
+        for search in ["domain a.test.", "search a.test \u{fffd}"] {
+            assert_eq!(rewritten(search).unwrap(), "nameserver 192.0.2.1\nsearch a.test\n");
+        }
+        assert_eq!(rewritten("domain a.test\nsearch a.test b.test"), None);
+    }
+}
