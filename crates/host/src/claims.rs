@@ -49,8 +49,7 @@ pub fn save(layout: &Layout, claims: &Claims) -> Result<()> {
         }
     }
     // `up` and the agent both save. Only the agent adds plugins, and `up` must not write an older list over them.
-    let directory = File::open(KUBELET_ROOT).and_then(|directory| directory.lock().map(|()| directory));
-    let _lock = directory.with_context(|| format!("cannot lock {KUBELET_ROOT}"))?;
+    let _lock = lock()?;
     let mut claims = claims.clone();
     for (name, digests) in load(layout).ok().flatten().unwrap_or_default().cni_plugins {
         claims.cni_plugins.entry(name).or_default().extend(digests);
@@ -59,11 +58,57 @@ pub fn save(layout: &Layout, claims: &Claims) -> Result<()> {
     copies(layout).iter().try_for_each(|path| files::ensure_file(path, &bytes, 0o600).map(drop))
 }
 
+/// Writes a damaged copy again from the other, and returns its path.
+pub fn restore_damaged_copy(layout: &Layout) -> Result<Option<PathBuf>> {
+    if damaged_copy(&copies(layout))?.is_none() {
+        return Ok(None);
+    }
+    let _lock = lock()?;
+    let Some((path, content)) = damaged_copy(&copies(layout))? else { return Ok(None) };
+    files::ensure_file(&path, &content, 0o600)?;
+    Ok(Some(path))
+}
+
+/// With the other's content. One that is missing does not count: its directory may be another's by now.
+fn damaged_copy([first, second]: &[PathBuf; 2]) -> Result<Option<(PathBuf, Vec<u8>)>> {
+    let (Some(of_first), Some(of_second)) = (files::read_if_present(first)?, files::read_if_present(second)?) else {
+        return Ok(None);
+    };
+    let is_whole = |content: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(content).is_ok();
+    Ok(match (is_whole(&of_first), is_whole(&of_second)) {
+        (false, true) => Some((first.clone(), of_second)),
+        (true, false) => Some((second.clone(), of_first)),
+        _ => None,
+    })
+}
+
+fn lock() -> Result<File> {
+    let directory = File::open(KUBELET_ROOT).and_then(|directory| directory.lock().map(|()| directory));
+    directory.with_context(|| format!("cannot lock {KUBELET_ROOT}"))
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn only_a_damaged_copy_beside_a_whole_one_is_restored() {
+        let dir = tempfile::tempdir().unwrap();
+        let copies = ["first", "second"].map(|name| dir.path().join(name));
+        fs::write(&copies[0], "{}").unwrap();
+        assert_eq!(damaged_copy(&copies).unwrap(), None);
+        for (contents, damaged) in
+            [(["{}", ""], Some(1)), (["{", "{}"], Some(0)), (["", "{"], None), (["{}", "{ }"], None)]
+        {
+            for (path, content) in copies.iter().zip(contents) {
+                fs::write(path, content).unwrap();
+            }
+            let expected = damaged.map(|index: usize| (copies[index].clone(), b"{}".to_vec()));
+            assert_eq!(damaged_copy(&copies).unwrap(), expected);
+        }
+    }
 
     #[test]
     fn one_readable_copy_is_enough_and_a_newer_format_is_refused() {

@@ -1,8 +1,7 @@
 //! Asks a component itself whether it is healthy.
 
-use std::{error::Error, net::SocketAddr, path::Path, time::Duration};
+use std::{error::Error, net::SocketAddr, time::Duration};
 
-use evenkeel_api::layout::CONTAINERD_SOCKET;
 use evenkeel_config::EtcdCluster;
 use evenkeel_host::sockets;
 use evenkeel_plan::components::{probing, render::Probe, supervise::Health};
@@ -20,10 +19,6 @@ pub async fn ask(clients: &Clients, probe: Probe) -> Health {
     let asked = async {
         match probe {
             Probe::Etcd(cluster, address) => etcd(clients, cluster, address).await,
-            // Our connection outlasts the socket's name, but no client can make a new one. A restart brings it back.
-            Probe::Cri if !Path::new(CONTAINERD_SOCKET).exists() => {
-                Health::Silent(format!("its socket {CONTAINERD_SOCKET} does not exist"))
-            }
             Probe::Cri => RuntimeServiceClient::new(clients.cri.clone())
                 .version(VersionRequest {})
                 .await

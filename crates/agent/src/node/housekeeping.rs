@@ -37,10 +37,20 @@ impl Reconciler for Housekeeping {
             // `up` reports damaged claims. They must not stop the rest of this.
             let mut members = claims::load(&layout).ok().flatten().unwrap_or_default().etcd_members;
             members.insert(Component::Etcd);
-            repair_modes(&layout, &members).and(rotate_logs(&members)).and(keep_bootable(&layout))
+            repair_modes(&layout, &members)
+                .and(rotate_logs(&members))
+                .and(keep_bootable(&layout))
+                .and(restore_claims(&layout))
         };
         Ok(spawn_blocking(tidy).await??)
     }
+}
+
+fn restore_claims(layout: &Layout) -> Result<()> {
+    if let Some(path) = claims::restore_damaged_copy(layout)? {
+        repairs::report(Repair::File, format!("restored {} from its other copy", path.display()));
+    }
+    Ok(())
 }
 
 fn keep_bootable(layout: &Layout) -> Result<()> {

@@ -3,6 +3,7 @@
 mod address;
 pub mod assets;
 pub mod collect;
+pub mod containerd_restart;
 pub mod containerd_socket;
 pub mod disks;
 pub mod fetch;

@@ -57,6 +57,8 @@ pub struct Input {
     pub subject: Subject,
     /// Raised by each command that wants a new verification.
     pub round: u64,
+    /// Not part of the subject, so that a sound node stays healthy while a new config is tried.
+    pub foreign_cni_config: Option<ForeignConfig>,
 }
 
 /// What a verification is about. When any of it changes, the node must be verified again.
@@ -68,7 +70,6 @@ pub struct Subject {
     pub image: String,
     /// The name to resolve and its address. Absent while there is no pod network.
     pub service: Option<(String, Ipv4Addr)>,
-    pub foreign_cni_config: Option<ForeignConfig>,
 }
 
 impl Reconciler for Verify {

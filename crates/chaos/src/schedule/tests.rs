@@ -23,6 +23,17 @@ fn a_seed_gives_one_schedule_with_every_kind() {
     assert_eq!(kinds(&first), Kind::ALL.into());
 }
 
+/// The end-to-end test runs these two rounds, and this finds a change to them with no cluster.
+#[test]
+fn the_short_run_hits_the_pods_as_well_as_etcd() {
+    let rounds = Vec::from_iter(Schedule::new(59, nodes(3, 0), &Kind::ALL).take(2));
+    let drawn = kinds(&rounds);
+    assert!(drawn.is_superset(&[Kind::Corruption, Kind::FlushRules, Kind::DeleteBridge].into()), "{drawn:?}");
+    assert!(!drawn.contains(&Kind::Membership) && !drawn.contains(&Kind::Rollout), "these take long: {drawn:?}");
+    let mut events = rounds.iter().flat_map(|round| &round.events);
+    assert!(events.any(|event| matches!(event.fault, Fault::PowerCut { damage: Some(_) })));
+}
+
 #[test]
 fn only_the_chosen_kinds_are_drawn_and_a_schedule_with_none_to_draw_ends() {
     let chosen = [Kind::Freeze, Kind::OneWay];

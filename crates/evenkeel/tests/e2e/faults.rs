@@ -9,6 +9,7 @@ use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod},
     healing,
+    network_repairs::repairs,
     scenario::run_closures,
     servers,
     wait::{eventually, recovers, require},
@@ -51,10 +52,13 @@ fn none_is_silent(cluster: &Cluster, faults: Vec<Fault>) {
 fn is_not_silent(cluster: &Cluster, fault: &Fault) {
     let lab = &cluster.node(1).lab;
     let mut undo = Undo { cluster, fault: Some(fault) };
+    let count = || fault.counted_as.map(|kind| repairs(cluster.node(2), kind));
+    let counted_before = count();
     fault.cause(lab).unwrap();
     match fault.outcome {
         Outcome::Repaired => recovers(&format!("a repair after {}", fault.name), || {
             fault.check_repair(lab).map_err(text)?;
+            require(counted_before.is_none() || count() > counted_before, "no repair is counted")?;
             works_and_is_healthy(cluster)
         }),
         Outcome::Reported(words) => await_failure(cluster, "evenkeel status", words),

@@ -16,7 +16,7 @@ fn service_call(cluster: &Cluster) -> String {
     format!("curl -sSf --max-time 1 http://{address}")
 }
 
-fn repairs(node: &Node, kind: &str) -> u32 {
+pub fn repairs(node: &Node, kind: &str) -> u32 {
     let line = node.recovers(&format!("evenkeel metrics | grep -F 'evenkeel_repairs_total{{kind=\"{kind}\"}}'"));
     line.rsplit(' ').next().unwrap().parse().unwrap()
 }

@@ -2,6 +2,7 @@
 
 pub mod checks;
 pub mod containerd;
+pub mod containerd_restart;
 pub mod directories;
 pub mod facts;
 pub mod mac;

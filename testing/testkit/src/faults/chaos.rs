@@ -55,8 +55,12 @@ fn of_kind(kind: Kind) -> Vec<Fault> {
                 Fault::repaired("etcd's directory is deleted", corrupt(3, Corruption::DeletedDirectory)),
             ]
         }
-        Kind::FlushRules => vec![Fault::repaired("all rules are flushed", start(2, ChaosFault::FlushRules))],
-        Kind::DeleteBridge => vec![Fault::repaired("cni0 is deleted", start(2, ChaosFault::DeleteBridge))],
+        Kind::FlushRules => {
+            vec![Fault::repaired("all rules are flushed", start(2, ChaosFault::FlushRules)).counted_as("rules")]
+        }
+        Kind::DeleteBridge => {
+            vec![Fault::repaired("cni0 is deleted", start(2, ChaosFault::DeleteBridge)).counted_as("network")]
+        }
         // A node that leaves is no fault by itself.
         Kind::Membership => Vec::new(),
         Kind::Rollout => {

@@ -4,6 +4,7 @@ use super::{Action, Fault, delete_the_server, kubectl, script, script_on, then};
 
 const STATE: &str = "/var/lib/evenkeel";
 const CONTAINERD_RUN: &str = "/run/evenkeel/containerd";
+const SPARE_CLAIMS: &str = "/var/lib/kubelet/evenkeel-claims.json";
 const FOREIGN_CONFIG: &str = "/etc/cni/net.d/05-other.conflist";
 
 pub fn faults() -> Vec<Fault> {
@@ -14,10 +15,11 @@ fn of_the_cni() -> Vec<Fault> {
     let leases = format!("{CONTAINERD_RUN}/ipam/evenkeel");
     let foreign = r#"{"cniVersion": "1.0.0", "name": "other", "plugins": [{"type": "uninstalled"}]}"#;
     vec![
-        Fault::repaired("the CNI's config and plugins are deleted", script("rm -r /etc/cni /opt/cni")).quick(),
+        Fault::repaired("the CNI's config and plugins are deleted", script("rm -r /etc/cni /opt/cni"))
+            .counted_as("file"),
         Fault::reported(
             "an uninstalled CNI has left its config",
-            &[FOREIGN_CONFIG],
+            &["cannot get a sandbox", "uninstalled"],
             script(format!("echo '{foreign}' > {FOREIGN_CONFIG}")),
             script(format!("rm {FOREIGN_CONFIG}")),
         )
@@ -29,7 +31,8 @@ fn of_the_cni() -> Vec<Fault> {
             then(script("umount --lazy /opt/cni/bin"), kubectl("delete pod waiting --wait=false")),
         ),
         Fault::repaired("the pods' leases are deleted", script(format!("cd {leases}; rm 10.* last_reserved_ip.0")))
-            .repaired_when(script(format!("grep -E '^[0-9a-f]{{64}}' {leases}/10.*"))),
+            .repaired_when(script(format!("grep -E '^[0-9a-f]{{64}}' {leases}/10.*")))
+            .counted_as("checkpoint"),
         Fault::repaired(
             "the pods' network namespaces are unmounted",
             then(script("umount /run/netns/*; rm /run/netns/*"), delete_the_server()),
@@ -40,18 +43,16 @@ fn of_the_cni() -> Vec<Fault> {
 fn of_containerd() -> Vec<Fault> {
     let root = format!("{STATE}/containerd");
     vec![
-        Fault::reported(
-            "containerd's socket is deleted",
-            &["containerd.sock does not exist"],
-            script(format!("rm {CONTAINERD_RUN}/containerd.sock")),
-            script("evenkeel restart containerd"),
-        )
-        .quick(),
+        Fault::repaired("containerd's socket is deleted", script(format!("rm {CONTAINERD_RUN}/containerd.sock")))
+            .repaired_when(script(format!("test -S {CONTAINERD_RUN}/containerd.sock")))
+            .counted_as("runtime")
+            .quick(),
         Fault::repaired("the shims' sockets are deleted", script("rm -r /run/containerd; evenkeel restart containerd")),
         Fault::repaired(
             "containerd's snapshots are deleted",
             script(format!("rm -rf {root}/io.containerd.snapshotter.v1.overlayfs/snapshots")),
-        ),
+        )
+        .counted_as("runtime"),
     ]
 }
 
@@ -61,6 +62,9 @@ fn of_the_host() -> Vec<Fault> {
             "the certificates and the links to binaries are deleted",
             script(format!("rm -r {STATE}/pki {STATE}/bin")),
         ),
+        Fault::repaired("the spare copy of the claims is emptied", script(format!(": > {SPARE_CLAIMS}")))
+            .repaired_when(script(format!("cmp {SPARE_CLAIMS} {STATE}/claims.json")))
+            .counted_as("file"),
         Fault::repaired("the pods' logs are deleted", script("rm -r /var/log/pods /var/log/containers")),
         Fault::reported(
             "the directory of the pods' logs is read-only",

@@ -30,6 +30,8 @@ pub struct Fault {
     pub outcome: Outcome,
     /// It takes a few seconds, and no other test causes it.
     pub is_quick: bool,
+    /// The kind of repair that n2's metrics must count.
+    pub counted_as: Option<&'static str>,
     cause: Action,
     undo: Option<Action>,
     repair_check: Option<Action>,
@@ -37,7 +39,7 @@ pub struct Fault {
 
 impl Fault {
     fn new(name: &'static str, outcome: Outcome, cause: Action) -> Self {
-        Self { name, outcome, is_quick: false, cause, undo: None, repair_check: None }
+        Self { name, outcome, is_quick: false, counted_as: None, cause, undo: None, repair_check: None }
     }
 
     fn repaired(name: &'static str, cause: Action) -> Self {
@@ -59,6 +61,10 @@ impl Fault {
     /// For damage that a workload would notice only later.
     fn repaired_when(self, check: Action) -> Self {
         Self { repair_check: Some(check), ..self }
+    }
+
+    fn counted_as(self, kind: &'static str) -> Self {
+        Self { counted_as: Some(kind), ..self }
     }
 
     fn quick(self) -> Self {

@@ -44,7 +44,8 @@ fn of_rules() -> Vec<Fault> {
             block("input", "iifname eth0 tcp dport 10250"),
             unblock(),
         ),
-        Fault::repaired("kube-proxy's Services are flushed", script("nft flush map ip kube-proxy service-ips")),
+        Fault::repaired("kube-proxy's Services are flushed", script("nft flush map ip kube-proxy service-ips"))
+            .counted_as("rules"),
         Fault::repaired("iptables' chains are flushed", script("iptables -t nat -F; iptables -F")),
         Fault::repaired("the forward policy becomes drop", script("iptables -P FORWARD DROP"))
             .undone_by(script("iptables -P FORWARD ACCEPT")),
@@ -86,8 +87,8 @@ fn of_links() -> Vec<Fault> {
             "forwarding is turned off on each link",
             script("for link in eth0 cni0 flannel.1; do echo 0 > /proc/sys/net/ipv4/conf/$link/forwarding; done"),
         ),
-        Fault::repaired("the tunnel's device is deleted", script("ip link delete flannel.1")),
-        Fault::repaired("cni0 loses its address", script("ip -4 address flush dev cni0")),
+        Fault::repaired("the tunnel's device is deleted", script("ip link delete flannel.1")).counted_as("network"),
+        Fault::repaired("cni0 loses its address", script("ip -4 address flush dev cni0")).counted_as("network"),
         Fault::repaired(
             "the pods' links leave cni0",
             script("for link in $(ls /sys/class/net/cni0/brif); do ip link set $link nomaster; done"),

@@ -32,10 +32,10 @@ impl NodeLoop {
             info!("the node's pod subnet is now {subnet}");
         }
         self.note_missing_node_object(progress);
-        if let Some(pid) = self.reconcilers.kube_proxy_to_restart()
-            && self.supervisor.history(Component::KubeProxy).pid == Some(pid)
-        {
-            self.supervisor.ask_restart(Component::KubeProxy);
+        for (component, pid) in self.reconcilers.to_restart() {
+            if pid.is_some() && self.supervisor.history(component).pid == pid {
+                self.supervisor.ask_restart(component);
+            }
         }
     }
 

@@ -54,6 +54,7 @@ use crate::{
     node::{
         assets::{Assets, Known},
         collect::Collect,
+        containerd_restart::ContainerdRestart,
         containerd_socket::ContainerdSocket,
         disks::{Disks, HungDisk},
         heartbeat::Heartbeats,
@@ -118,6 +119,7 @@ pub struct Reconcilers {
     ca_certificates: Handle<CaCertificates>,
     containerd_socket: Handle<ContainerdSocket>,
     pub runtime_files: RuntimeFiles,
+    containerd_restart: Handle<ContainerdRestart>,
     cni_config: Handle<CniConfig>,
 
     etcd_health: Handle<HealthCheck>,
@@ -279,6 +281,7 @@ impl Reconcilers {
             ca_certificates: registry.start("ca-certificates", NO_STAGE, Nothing, CaCertificates),
             containerd_socket: registry.start("containerd-socket", NO_STAGE, Nothing, ContainerdSocket::default()),
             runtime_files: RuntimeFiles::start(&mut registry, local),
+            containerd_restart: registry.start("containerd-restart", NO_STAGE, Nothing, ContainerdRestart::default()),
             cni_config: registry.start("cni-config", NO_STAGE, Nothing, CniConfig),
 
             // The local etcd members. What these find counts through the condition `etcd`.

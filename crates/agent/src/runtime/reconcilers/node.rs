@@ -8,10 +8,7 @@ use evenkeel_api::{
 };
 use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
-use evenkeel_plan::{
-    components::leader_election::ELECTED, diagnostics::metrics, network::cni_config::ForeignConfig,
-    node::stages::NodeProgress,
-};
+use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, node::stages::NodeProgress};
 
 use super::Reconcilers;
 use crate::{
@@ -82,6 +79,8 @@ impl Reconcilers {
         let pods_are_stopped = self.stop_pods.set_input(containerd).done().is_some();
 
         self.containerd_socket.set_input(supervisor.healthy_pid(Component::Containerd));
+        let may_restart = !node.cluster.is_in_maintenance();
+        self.containerd_restart.set_input(supervisor.healthy_pid(Component::Containerd).filter(|_| may_restart));
         let runtime = container_runtime(local, supervisor);
         self.runtime_files.set_inputs(local, supervisor, runtime.clone());
         let imports = self.images.set_input(runtime.clone().zip(built_in.cloned()));
@@ -114,9 +113,12 @@ impl Reconcilers {
         progress
     }
 
-    /// The kube-proxy process that has lost its rules.
-    pub fn kube_proxy_to_restart(&self) -> Option<u32> {
-        self.kube_proxy_repair.progress().done().copied().flatten()
+    /// The processes that have lost what they set up only at their start.
+    pub fn to_restart(&self) -> [(Component, Option<u32>); 2] {
+        [
+            (Component::KubeProxy, self.kube_proxy_repair.progress().done().copied().flatten()),
+            (Component::Containerd, self.containerd_restart.progress().done().copied().flatten()),
+        ]
     }
 
     /// Pending unless the node has yet to reserve memory. Then done, with the reason if it cannot.
@@ -135,9 +137,9 @@ impl Reconcilers {
     pub fn verify(&mut self, local: &Local, supervisor: &Supervisor, node: &NodeProgress, is_ready: bool) -> Progress {
         let foreign = self.cni_config.set_input((node.provider != Provider::None).then_some(()));
         let foreign = foreign.done().cloned().flatten();
-        let subject = if is_ready { subject(local, supervisor, node, foreign.clone()) } else { None };
+        let subject = if is_ready { subject(local, supervisor, node) } else { None };
         let Some(subject) = subject else { return self.verification.set_input(None) };
-        let target = verify::Input { subject, round: self.verification_round };
+        let target = verify::Input { subject, round: self.verification_round, foreign_cni_config: foreign.clone() };
         if self.last_verified.as_ref() == Some(&target) {
             self.verification.skip();
             return Progress::Done(());
@@ -193,12 +195,7 @@ fn container_runtime(local: &Local, supervisor: &Supervisor) -> Option<Runtime> 
     })
 }
 
-fn subject(
-    local: &Local,
-    supervisor: &Supervisor,
-    node: &NodeProgress,
-    foreign_cni_config: Option<ForeignConfig>,
-) -> Option<Subject> {
+fn subject(local: &Local, supervisor: &Supervisor, node: &NodeProgress) -> Option<Subject> {
     let applied = local.applied.as_ref()?;
     let cluster = &applied.generation.config.cluster;
     let service = match (cluster.network.provider, node.registered()) {
@@ -219,6 +216,5 @@ fn subject(
         node: local.node.identity.name.clone(),
         image: node.images.as_ref()?.helper.clone(),
         service,
-        foreign_cni_config,
     })
 }
