@@ -25,6 +25,8 @@ pub struct Attachments {
     seen: BTreeSet<String>,
     /// Those that were being written, or that a power cut has emptied for good.
     unreadable: BTreeMap<String, Stamp>,
+    /// Each stays while its pod holds its address, even if its file is damaged or removed meanwhile.
+    known: BTreeMap<String, Attachment>,
     live: Live,
 }
 
@@ -42,7 +44,7 @@ impl Attachments {
     }
 
     pub fn current(&mut self) -> &Live {
-        self.current_in(Path::new(CNI_RESULTS))
+        self.current_in(Path::new(CNI_RESULTS), &Path::new(&leases_directory()).join(CNI_NETWORK))
     }
 
     fn is_stale_in(&self, directory: &Path) -> bool {
@@ -50,25 +52,28 @@ impl Attachments {
             || self.unreadable.iter().any(|(name, then)| stamp(&directory.join(name)) != *then)
     }
 
-    fn current_in(&mut self, directory: &Path) -> &Live {
+    fn current_in(&mut self, directory: &Path, leases: &Path) -> &Live {
         // A read can also fail for a transient reason, which leaves the stamp unchanged.
         if !self.unreadable.is_empty() || self.is_stale_in(directory) {
-            *self = Self { seen: cached_results(directory), ..Self::default() };
+            let known = std::mem::take(&mut self.known);
+            *self = Self { seen: cached_results(directory), known, ..Self::default() };
             for name in &self.seen {
                 let path = directory.join(name);
                 // Taken first, so that a write during the read shows.
                 let before = stamp(&path);
-                let Ok(attachment) = serde_json::from_str::<Attachment>(&procfs::text(&path)) else {
-                    self.unreadable.insert(name.clone(), before);
-                    continue;
-                };
-                // Results survive a reboot, after which the address may be another pod's. IPAM leases do not.
-                let lease = |address| procfs::text(format!("{}/{CNI_NETWORK}/{address}", leases_directory()));
-                let lease = attachment.address().map(lease).unwrap_or_default();
-                if lease.lines().next() == Some(&attachment.container_id) {
-                    self.live.ports.extend(attachment.host_ports());
-                    self.live.links.extend(attachment.link());
+                match serde_json::from_str::<Attachment>(&procfs::text(&path)) {
+                    Ok(attachment) => drop(self.known.insert(name.clone(), attachment)),
+                    Err(_) => drop(self.unreadable.insert(name.clone(), before)),
                 }
+            }
+            // Results survive a reboot, after which the address may be another pod's. IPAM leases do not.
+            self.known.retain(|_, attachment| {
+                let lease = attachment.address().map(|address| procfs::text(leases.join(address.to_string())));
+                lease.unwrap_or_default().lines().next() == Some(&attachment.container_id)
+            });
+            for attachment in self.known.values() {
+                self.live.ports.extend(attachment.host_ports());
+                self.live.links.extend(attachment.link());
             }
             self.live.ports.sort();
             self.live.ports.dedup();
@@ -94,6 +99,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_pod_whose_result_is_lost_stays_known_until_it_gives_up_its_address() {
+        let directory = tempfile::tempdir().unwrap();
+        let at = |name| directory.path().join(name);
+        let result = r#"{"containerId": "a", "result": {
+            "interfaces": [{"name": "cni0"}, {"name": "veth1"}], "ips": [{"address": "10.244.0.5/24"}]}}"#;
+        std::fs::write(at("evenkeel-a-eth0"), result).unwrap();
+        std::fs::write(at("10.244.0.5"), "a\r\neth0").unwrap();
+        let mut attachments = Attachments::default();
+        let mut links = || attachments.current_in(directory.path(), directory.path()).links.len();
+        assert_eq!(links(), 1);
+        std::fs::remove_file(at("evenkeel-a-eth0")).unwrap();
+        assert_eq!(links(), 1);
+        std::fs::write(at("10.244.0.5"), "b\r\neth0").unwrap();
+        std::fs::write(at("evenkeel-b-eth0"), "").unwrap();
+        assert_eq!(links(), 0);
+    }
+
+    #[test]
     fn an_unreadable_result_is_stale_only_when_it_comes_changes_or_goes() {
         let directory = tempfile::tempdir().unwrap();
         let mut ports = Attachments::default();
@@ -101,7 +124,7 @@ mod tests {
         for content in [Some(""), Some("{"), None] {
             content.map_or_else(|| std::fs::remove_file(&result), |text| std::fs::write(&result, text)).unwrap();
             assert!(ports.is_stale_in(directory.path()), "{content:?}");
-            assert_eq!(*ports.current_in(directory.path()), Live::default());
+            assert_eq!(*ports.current_in(directory.path(), directory.path()), Live::default());
             assert!(!ports.is_stale_in(directory.path()), "{content:?}");
         }
     }

@@ -41,7 +41,7 @@ impl fmt::Display for HostPort {
 }
 
 /// What the CNI library keeps of one attachment.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
     pub container_id: String,
