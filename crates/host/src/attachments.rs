@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
+    path::{Path, PathBuf},
     time::SystemTime,
 };
 
@@ -27,6 +27,8 @@ pub struct Attachments {
     unreadable: BTreeMap<String, Stamp>,
     /// Each stays while its pod holds its address, even if its file is damaged or removed meanwhile.
     known: BTreeMap<String, Attachment>,
+    /// Those that did not name their result's pod. A lost lease is written again.
+    awaited_leases: BTreeMap<PathBuf, Stamp>,
     live: Live,
 }
 
@@ -50,6 +52,7 @@ impl Attachments {
     fn is_stale_in(&self, directory: &Path) -> bool {
         cached_results(directory) != self.seen
             || self.unreadable.iter().any(|(name, then)| stamp(&directory.join(name)) != *then)
+            || self.awaited_leases.iter().any(|(lease, then)| stamp(lease) != *then)
     }
 
     fn current_in(&mut self, directory: &Path, leases: &Path) -> &Live {
@@ -68,8 +71,14 @@ impl Attachments {
             }
             // Results survive a reboot, after which the address may be another pod's. IPAM leases do not.
             self.known.retain(|_, attachment| {
-                let lease = attachment.address().map(|address| procfs::text(leases.join(address.to_string())));
-                lease.unwrap_or_default().lines().next() == Some(&attachment.container_id)
+                let Some(address) = attachment.address() else { return false };
+                let lease = leases.join(address.to_string());
+                let before = stamp(&lease);
+                let is_live = procfs::text(&lease).lines().next() == Some(&attachment.container_id);
+                if !is_live {
+                    self.awaited_leases.insert(lease, before);
+                }
+                is_live
             });
             for attachment in self.known.values() {
                 self.live.ports.extend(attachment.host_ports());
@@ -99,15 +108,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pod_whose_result_is_lost_stays_known_until_it_gives_up_its_address() {
+    fn a_pod_is_known_while_it_has_its_lease_even_if_its_result_is_lost() {
         let directory = tempfile::tempdir().unwrap();
         let at = |name| directory.path().join(name);
         let result = r#"{"containerId": "a", "result": {
             "interfaces": [{"name": "cni0"}, {"name": "veth1"}], "ips": [{"address": "10.244.0.5/24"}]}}"#;
         std::fs::write(at("evenkeel-a-eth0"), result).unwrap();
-        std::fs::write(at("10.244.0.5"), "a\r\neth0").unwrap();
         let mut attachments = Attachments::default();
         let mut links = || attachments.current_in(directory.path(), directory.path()).links.len();
+        assert_eq!(links(), 0);
+        std::fs::write(at("10.244.0.5"), "a\r\neth0").unwrap();
         assert_eq!(links(), 1);
         std::fs::remove_file(at("evenkeel-a-eth0")).unwrap();
         assert_eq!(links(), 1);
