@@ -43,6 +43,8 @@ pub struct PathMeasurement {
 pub struct Flows {
     pub tcp: bool,
     pub udp: bool,
+    /// UDP to port 53.
+    pub dns: bool,
     /// UDP, in packets as large as the pods' MTU.
     pub full_size: bool,
 }

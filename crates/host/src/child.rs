@@ -30,7 +30,6 @@ impl Child {
     ) -> Result<Self> {
         let log = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(binary);
-        let parent = process::getpid();
         command
             .args(args)
             .env_clear()
@@ -40,13 +39,12 @@ impl Child {
             .stdout(log.try_clone()?)
             .stderr(log);
         crate::process::priority::drop_oom_protection(&mut command);
-        // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
+        end_with_this_thread(&mut command);
+        // SAFETY: the closure makes only a raw system call, and neither allocates nor locks.
         unsafe {
             command.pre_exec(move || {
                 process::umask(rustix::fs::Mode::from_raw_mode(0o077));
-                process::set_parent_process_death_signal(Some(Signal::KILL))?;
-                // The parent may have died before the line above.
-                if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+                Ok(())
             });
         }
         Ok(Self(command.spawn().with_context(|| format!("cannot run {}", binary.display()))?))
@@ -58,6 +56,20 @@ impl Child {
 
     pub fn wait(mut self) -> Result<ExitStatus> {
         Ok(self.0.wait()?)
+    }
+}
+
+/// Has the kernel kill the command's process when the thread that spawns it ends.
+#[allow(unsafe_code)]
+pub fn end_with_this_thread(command: &mut Command) {
+    let parent = process::getpid();
+    // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            // The parent may have died before the line above.
+            if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        });
     }
 }
 

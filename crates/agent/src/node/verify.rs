@@ -26,6 +26,7 @@ use kube::{
     Api,
     api::{DeleteParams, DynamicObject, ListParams, LogParams, PostParams},
 };
+use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -193,11 +194,13 @@ async fn await_pod(clients: &Clients, node: &str, job: &str, report: &ReportProg
         let why = match objects::probe_pod(pod.as_ref(), &warnings) {
             ProbePod::Started(name) => return Ok(Some(name)),
             ProbePod::Failed(why) => bail!(why),
-            ProbePod::NoAddress(why) => bail!(NoAddress(why)),
-            ProbePod::NoSlot(_) if is_full(clients, node).await? => return Ok(None),
+            ProbePod::NoAddress(why) if judge_pods(clients, node, objects::fills_subnet).await? => {
+                bail!(NoAddress(why))
+            }
+            ProbePod::NoSlot(_) if judge_pods(clients, node, objects::is_full).await? => return Ok(None),
             // The scheduler tries again, but the kubelet's refusal is final.
             ProbePod::NoSlot(why) if pod.is_some_and(|pod| !pod.spec.node_name.is_empty()) => bail!(why),
-            ProbePod::NoSlot(why) | ProbePod::Awaited(why) => why,
+            ProbePod::NoSlot(why) | ProbePod::NoAddress(why) | ProbePod::Awaited(why) => why,
         };
         if since.elapsed() > POD_STARTS_WITHIN {
             bail!(why);
@@ -215,9 +218,10 @@ async fn warnings_about(clients: &Clients, object: &str) -> Vec<ProbeWarning> {
     listed.ok().and_then(Result::ok).unwrap_or_default()
 }
 
-async fn is_full(clients: &Clients, node: &str) -> Result<bool> {
+/// Reads the Node and its pods.
+async fn judge_pods(clients: &Clients, node: &str, judge: fn(&Value, &[views::Pod]) -> bool) -> Result<bool> {
     let object = kube_api::get(&kube_api::nodes(&clients.kube), node).await?.unwrap_or_default();
-    Ok(objects::is_full(&object, &kube_api::pods_on_as(&clients.kube, node).await?))
+    Ok(judge(&object, &kube_api::pods_on_as(&clients.kube, node).await?))
 }
 
 #[cfg(test)]

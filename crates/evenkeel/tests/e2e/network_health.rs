@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod, web},
-    harness::{Node, expect, scenarios},
+    harness::{Node, expect, finish, scenarios},
     wait::{recovers, require},
 };
 
@@ -123,6 +123,8 @@ fn other_faults_of_the_pod_network_are_told_apart() {
         cluster,
         a_closed_tunnel_is_reported_by_its_own_node,
         lost_large_packets_are_reported,
+        dns_that_is_dropped_only_between_nodes_is_reported,
+        an_earlier_fault_does_not_roll_a_change_back,
         a_partition_between_two_workers_is_reported_by_both,
         a_coredns_that_hangs_is_told_from_dropped_packets,
         a_lost_link_or_lease_is_made_again,
@@ -143,6 +145,28 @@ fn lost_large_packets_are_reported(cluster: &Cluster) {
     let blocked = Blocked::at(cluster.node(3), "input", "udp dport 8472 meta length > 1200");
     await_failure(cluster.node(3), &["packets as large as the pods' MTU, 1450, are lost"]);
     drop(blocked);
+    cluster.await_healthy();
+}
+
+fn dns_that_is_dropped_only_between_nodes_is_reported(cluster: &Cluster) {
+    let blocked = Blocked::at(cluster.node(1), "forward", "oifname flannel.1 udp dport 53");
+    await_failure(cluster.node(1), &["DNS", "ip fault forward"]);
+    drop(blocked);
+    cluster.await_healthy();
+}
+
+fn an_earlier_fault_does_not_roll_a_change_back(cluster: &Cluster) {
+    let node = cluster.node(3);
+    let blocked = Blocked::at(node, "forward", "iifname flannel.1 ct state new th dport != 53");
+    await_failure(node, &["cannot reach this node's pods"]);
+    let config = "{kind: Node, name: n3, components: {kubelet: {config: {podPidsLimit: 4000}}}}";
+    let confirmed = "grep -c 'generation .* works' /var/log/evenkeel/agent.log || true";
+    let before = node.sh(confirmed);
+    let apply = cluster.node(1).start_with("apply", config);
+    recovers("the change to be confirmed", || require(node.sh(confirmed) != before, "it is not"));
+    await_failure(node, &["cannot reach this node's pods"]);
+    drop(blocked);
+    expect(finish(apply), 0, &[]);
     cluster.await_healthy();
 }
 

@@ -93,6 +93,7 @@ pub struct NetworkProbe {
     /// Other nodes' tests are answered with it even while the reconciler is paused.
     probe: watch::Sender<Option<Arc<Probe>>>,
     rotation: Rotation,
+    api_service_failing_since: Option<Instant>,
     /// Counted from the start of a round, so that a peer that is off does not stretch the interval.
     next_round: Option<Instant>,
     failure: Option<ConfirmedFailure>,
@@ -116,6 +117,7 @@ impl NetworkProbe {
             attachment: None,
             probe: watch::Sender::new(None),
             rotation: Rotation::default(),
+            api_service_failing_since: None,
             next_round: None,
             failure: None,
         }
@@ -185,16 +187,20 @@ impl NetworkProbe {
     /// Runs each test once, and returns this node's faults. That of a path comes first, as it may explain the others.
     async fn round(&mut self, input: &Input, probe: &Probe) -> Vec<String> {
         let peers = probe.look(|nodes| self.rotation.next_peers(nodes)).unwrap_or_default();
-        let api = input.api_service.map(|address| services::api_fault(probe.pod(), address, &self.clients));
+        let failing_since = &mut self.api_service_failing_since;
+        let api =
+            input.api_service.map(|address| services::api_fault(probe.pod(), address, &self.clients, failing_since));
         let dns = input.dns.as_ref().map(|target| services::dns_fault(probe.pod(), target));
         let paths = join_all(peers.iter().map(|peer| probe.test(peer)));
         let (verdicts, api, dns) = join!(paths, OptionFuture::from(api), OptionFuture::from(dns));
         self.rotation.record(&peers, &verdicts);
+        let dns = dns.flatten();
         let path = peers.iter().zip(verdicts).find_map(|(peer, verdict)| match verdict {
+            PathVerdict::OwnFault(fault) if fault.is_of_dns_alone() && dns.is_some() => None,
             PathVerdict::OwnFault(fault) => Some(fault.describe(&peer.name, probe.mtu_with(peer))),
             _ => None,
         });
-        [path, api.flatten(), dns.flatten()].into_iter().flatten().collect()
+        [path, api.flatten(), dns].into_iter().flatten().collect()
     }
 
     /// Returns the reason for confirmed faults, with the rule that causes them if a trace finds one.

@@ -18,7 +18,7 @@ use evenkeel_api::{
 use evenkeel_config::Sha256;
 use evenkeel_host::{ping, probe::Attachment};
 use evenkeel_plan::network::probe::{
-    PORT,
+    DNS_PORT, PORT,
     faults::{PathVerdict, PeerReport, judge_path},
     peers::{ProbedNodes, ProbedPeer},
 };
@@ -102,7 +102,7 @@ impl Probe {
     /// Whether the probe of `peer` reaches that of `target`.
     async fn calls(&self, peer: &ProbedPeer, target: &str) -> bool {
         let call = Call { caller: self.identity.name.clone(), target: target.into() };
-        is_answered(self.pod(), socket_of(peer), &serde_json::to_vec(&call).unwrap_or_default()).await
+        is_answered(self.pod(), dns_socket_of(peer), &serde_json::to_vec(&call).unwrap_or_default()).await
     }
 
     async fn measure(&self, peer: &ProbedPeer) -> PathMeasurement {
@@ -123,9 +123,13 @@ impl Probe {
     async fn flows(&self, origin: Origin<'_>, peer: &ProbedPeer) -> Flows {
         let to = socket_of(peer);
         let echo = self.full_size_echo(peer);
-        let (tcp, udp, full_size) =
-            join!(connects(origin, to), is_answered(origin, to, &[ECHO]), is_answered(origin, to, &echo));
-        Flows { tcp: tcp.is_right(), udp, full_size }
+        let (tcp, udp, dns, full_size) = join!(
+            connects(origin, to),
+            is_answered(origin, to, &[ECHO]),
+            is_answered(origin, dns_socket_of(peer), &[ECHO]),
+            is_answered(origin, to, &echo),
+        );
+        Flows { tcp: tcp.is_right(), udp, dns, full_size }
     }
 
     async fn report_of(&self, peer: &ProbedPeer) -> PeerReport {
@@ -157,10 +161,10 @@ impl Probe {
     }
 
     /// Any pod can send a [`Call`], so only one from a probe to a probe is followed.
-    fn target_of(&self, datagram: &[u8], sender: SocketAddr) -> Option<SocketAddr> {
+    fn target_of(&self, datagram: &[u8], sender: SocketAddr) -> Option<ProbedPeer> {
         let call: Call = serde_json::from_slice(datagram).ok()?;
         self.peer(&call.caller).filter(|caller| sender.ip() == caller.endpoint.address)?;
-        Some(socket_of(&self.peer(&call.target)?))
+        self.peer(&call.target)
     }
 
     fn requester(&self, request: &PathRequest, key: Sha256) -> Option<ProbedPeer> {
@@ -174,7 +178,11 @@ fn socket_of(peer: &ProbedPeer) -> SocketAddr {
     (peer.endpoint.address, PORT).into()
 }
 
-/// The probe's two listening sockets. They last as long as its namespace, so that no peer ever finds them closed.
+fn dns_socket_of(peer: &ProbedPeer) -> SocketAddr {
+    (peer.endpoint.address, DNS_PORT).into()
+}
+
+/// The probe's listening sockets. They last as long as its namespace, so that no peer ever finds them closed.
 pub struct Responder(#[expect(dead_code, reason = "dropping it ends the tasks")] JoinSet<()>);
 
 impl Responder {
@@ -184,7 +192,9 @@ impl Responder {
         tcp.bind((Ipv4Addr::UNSPECIFIED, PORT).into())?;
         let mut tasks = JoinSet::new();
         tasks.spawn(accept(tcp.listen(BACKLOG)?));
-        tasks.spawn(answer(Arc::new(pod.bind_udp(PORT)?), probe));
+        for port in [PORT, DNS_PORT] {
+            tasks.spawn(answer(Arc::new(pod.bind_udp(port)?), probe.clone()));
+        }
         Ok(Self(tasks))
     }
 }
@@ -207,7 +217,7 @@ async fn answer(socket: Arc<UdpSocket>, published: PublishedProbe) {
         };
         let datagram = &buffer[..length];
         // An echo to another probe's port would come back for ever.
-        if datagram.first() == Some(&ECHO) && sender.port() != PORT {
+        if datagram.first() == Some(&ECHO) && ![PORT, DNS_PORT].contains(&sender.port()) {
             let _ = socket.send_to(datagram, sender).await;
             continue;
         }
@@ -223,8 +233,11 @@ async fn answer(socket: Arc<UdpSocket>, published: PublishedProbe) {
 }
 
 /// It tries once, because the caller repeats its call.
-async fn follow_call(probe: Arc<Probe>, target: SocketAddr, socket: Arc<UdpSocket>, caller: SocketAddr) {
-    let flows = async { try_join!(probe.pod().connect(target), probe.pod().exchange(target, &[ECHO])) };
+async fn follow_call(probe: Arc<Probe>, target: ProbedPeer, socket: Arc<UdpSocket>, caller: SocketAddr) {
+    let pod = probe.pod();
+    let to = socket_of(&target);
+    let flows =
+        async { try_join!(pod.connect(to), pod.exchange(to, &[ECHO]), pod.exchange(dns_socket_of(&target), &[ECHO])) };
     if let Ok(Ok(_)) = timeout(ANSWERS_WITHIN, flows).await {
         let _ = socket.send_to(b"ok", caller).await;
     }

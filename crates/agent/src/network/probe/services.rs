@@ -9,13 +9,16 @@ use evenkeel_plan::{
     components::{render::Probe, supervise::Health},
     network::{
         dns::question,
-        probe::faults::{self, Answer, DnsAnswers, DnsTarget},
+        probe::{
+            DNS_PORT,
+            faults::{self, Answer, DnsAnswers, DnsTarget},
+        },
     },
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     join,
-    time::timeout,
+    time::{Instant, timeout},
 };
 
 use super::flows::{ANSWERS_WITHIN, Origin, best_answer, connects};
@@ -23,19 +26,32 @@ use crate::{clients::SharedClients, components::probe};
 
 const HOST: Origin = Origin::Host(None);
 
-pub async fn api_fault(pod: Origin<'_>, address: Ipv4Addr, clients: &SharedClients) -> Option<String> {
+/// `failing_since` is kept from round to round.
+pub async fn api_fault(
+    pod: Origin<'_>,
+    address: Ipv4Addr,
+    clients: &SharedClients,
+    failing_since: &mut Option<Instant>,
+) -> Option<String> {
     let service = (address, 443).into();
     let (from_pod, from_host) = join!(connects(pod, service), connects(HOST, service));
-    let fault = faults::of_service(address, &from_pod, &from_host)?;
-    let clients = clients.get().ok()?;
-    let readiness = timeout(ANSWERS_WITHIN, probe::ask(&clients, Probe::Https(clients.access.api, "/readyz"))).await;
     // An API server that is away is no fault of the pod network, and has its own conditions.
-    (readiness == Ok(Health::Healthy)).then_some(fault)
+    if (from_pod.is_right() && from_host.is_right()) || !api_is_ready(clients).await {
+        *failing_since = None;
+        return None;
+    }
+    faults::of_service(address, &from_pod, &from_host, failing_since.get_or_insert_with(Instant::now).elapsed())
+}
+
+async fn api_is_ready(clients: &SharedClients) -> bool {
+    let Ok(clients) = clients.get() else { return false };
+    let readiness = timeout(ANSWERS_WITHIN, probe::ask(&clients, Probe::Https(clients.access.api, "/readyz"))).await;
+    readiness == Ok(Health::Healthy)
 }
 
 pub async fn dns_fault(pod: Origin<'_>, target: &DnsTarget) -> Option<String> {
     let question = question(&target.name)?;
-    let server = (target.server, 53).into();
+    let server = (target.server, DNS_PORT).into();
     let from_pod = ask(pod, server, &question, target.address).await;
     if from_pod.are_right() {
         return None;

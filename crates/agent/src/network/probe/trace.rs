@@ -3,7 +3,7 @@
 use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, Result};
-use evenkeel_host::binaries;
+use evenkeel_host::{binaries, child};
 use evenkeel_plan::network::probe::trace::{TABLE, dropped_by};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -34,6 +34,7 @@ pub async fn remove_table() {
 async fn trace(table: String) -> Result<Option<String>> {
     let mut command = Command::new(binaries::find("nft").context("there is no `nft`")?);
     command.args(["monitor", "trace"]).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    child::end_with_this_thread(command.as_std_mut());
     spawn_blocking(move || binaries::feed("nft", &["-f", "-"], &table)).await??;
     let mut monitor = command.kill_on_drop(true).spawn()?;
     let mut lines = BufReader::new(monitor.stdout.take().context("`nft` has no output")?).lines();

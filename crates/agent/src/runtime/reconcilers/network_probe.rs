@@ -18,7 +18,12 @@ use crate::{
 
 impl Reconcilers {
     /// Call after `verify`. In the next pass would be too late: the node would be healthy for one pass, untested.
-    pub fn probe_network(&self, local: &Local, supervisor: &Supervisor, progress: &NodeProgress) {
+    pub fn probe_network(&mut self, local: &Local, supervisor: &Supervisor, progress: &NodeProgress) {
+        // Not its condition, which is met while it is skipped.
+        let found = self.network_probe.progress().bare();
+        if self.earlier_network_fault.excuses(local.node.generations.is_unconfirmed(), &found) {
+            return self.network_probe.skip();
+        }
         let is_set_up = progress.network.done().is_some() && self.overlay.condition.get().done().is_some();
         let is_verified = self.verification.condition.get().done().is_some();
         let applied = local.applied_in_cluster().filter(|_| is_set_up);

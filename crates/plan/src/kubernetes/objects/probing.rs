@@ -1,5 +1,6 @@
 //! The Job that proves that a node can run a pod, and how far that pod has come.
 
+use ipnet::Ipv4Net;
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -72,7 +73,7 @@ pub enum ProbePod {
     Failed(String),
     /// The scheduler or the kubelet counts too many pods on the node. See [`is_full`].
     NoSlot(String),
-    /// The node's subnet is full.
+    /// All addresses of the node's subnet are leased. See [`fills_subnet`].
     NoAddress(String),
 }
 
@@ -87,8 +88,20 @@ pub struct ProbeWarning {
 /// Whether the Node runs as many pods as it may. The scheduler also says so of a Node whose kubelet has not reported yet.
 pub fn is_full(node: &Value, pods: &[Pod]) -> bool {
     let allowed = node["status"]["allocatable"]["pods"].as_str().unwrap_or_default().replace('k', "000");
-    let running = pods.iter().filter(|pod| !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")).count();
-    allowed.parse().is_ok_and(|allowed: usize| allowed > 0 && running >= allowed)
+    allowed.parse().is_ok_and(|allowed: usize| allowed > 0 && count_active(pods) >= allowed)
+}
+
+/// Whether the Node's pods can account for all addresses of its subnet. If not, leases have leaked, which is a fault.
+///
+/// The probe pod has no address, and so is counted in place of the network probe, which may have one.
+pub fn fills_subnet(node: &Value, pods: &[Pod]) -> bool {
+    let subnet = node["spec"]["podCIDR"].as_str().and_then(|text| text.parse::<Ipv4Net>().ok());
+    // The first address is the bridge's.
+    subnet.is_some_and(|subnet| count_active(pods) >= subnet.hosts().count().saturating_sub(1))
+}
+
+fn count_active(pods: &[Pod]) -> usize {
+    pods.iter().filter(|pod| !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")).count()
 }
 
 /// How far the probe's pod has come, and who is holding it up.
@@ -170,6 +183,13 @@ mod tests {
         };
         assert!(matches!(placed("no IP addresses available in range set"), ProbePod::NoAddress(_)));
         assert!(matches!(placed("no such plugin"), ProbePod::Awaited(why) if why.ends_with("no such plugin")));
+    }
+
+    #[test]
+    fn leases_that_no_pods_account_for_are_no_full_subnet() {
+        let filled_by =
+            |count| fills_subnet(&json!({"spec": {"podCIDR": "10.244.0.0/28"}}), &vec![Pod::default(); count]);
+        assert_eq!([3, 12, 13].map(filled_by), [false, false, true]);
     }
 
     #[test]

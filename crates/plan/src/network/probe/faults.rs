@@ -1,6 +1,6 @@
 //! What the probe's measurements mean, and on which node a fault is reported.
 
-use std::net::Ipv4Addr;
+use std::{net::Ipv4Addr, time::Duration};
 
 use evenkeel_api::network_probe::{Flows, PathMeasurement};
 
@@ -10,6 +10,8 @@ use crate::network::dns::Reply;
 pub const NO_TRAFFIC: &str = "no pod traffic passes between this node and";
 const LARGE_PACKETS: &str = "packets as large as the pods' MTU";
 const DNS_ITSELF: &str = "cluster DNS";
+/// kube-proxy refuses a Service with no endpoint, and can take a minute to notice that an API server is back.
+const ENDPOINT_RETURNS_WITHIN: Duration = Duration::from_secs(120);
 
 /// The outcome of a connection or a question. Of several tries the least counts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,12 +37,13 @@ impl Answer {
     }
 }
 
-/// The fault that connections to the Service `kubernetes` show, while an API server is ready.
-pub fn of_service(address: Ipv4Addr, from_pod: &Answer, from_host: &Answer) -> Option<String> {
+/// The fault that connections to the Service `kubernetes` show, while an API server is ready. `failing_for` is how
+/// long they have failed with one ready.
+pub fn of_service(address: Ipv4Addr, from_pod: &Answer, from_host: &Answer, failing_for: Duration) -> Option<String> {
     let service = format!("the Service kubernetes at {address}");
     match (from_pod, from_host) {
-        // kube-proxy refuses a Service with no endpoint, as it is for a while after an API server's restart.
-        (Answer::Right, Answer::Right) | (Answer::Refused, Answer::Refused) => None,
+        (Answer::Right, Answer::Right) => None,
+        (Answer::Refused, Answer::Refused) if failing_for < ENDPOINT_RETURNS_WITHIN => None,
         (Answer::Right, _) => Some(format!("the host cannot reach {service}, although pods can")),
         (_, Answer::Right) => Some(format!("pods cannot reach {service}, although the host can")),
         _ => Some(format!("pods cannot reach {service}, nor can the host, although the API server is ready")),
@@ -152,8 +155,15 @@ pub fn judge_path(own: &PathMeasurement, peer: &PeerReport) -> PathVerdict {
 }
 
 impl PathFault {
+    /// Whether only DNS is affected, of which a failed question to cluster DNS says more.
+    pub fn is_of_dns_alone(self) -> bool {
+        matches!(self, Self::Outbound { flows, .. } | Self::Inbound(flows) if flows.tcp && flows.udp)
+    }
+
     pub fn describe(self, peer: &str, mtu: u16) -> String {
-        let protocols = |flows: Flows| failed_protocols(flows.tcp, flows.udp);
+        let protocols = |flows: Flows| {
+            if flows.tcp && flows.udp { "UDP port 53, which DNS uses" } else { failed_protocols(flows.tcp, flows.udp) }
+        };
         match self {
             Self::Outbound { flows, host_can } => {
                 let host = if host_can { "although the host can" } else { "nor can the host" };
@@ -184,11 +194,11 @@ fn all_pass(flows: Flows) -> bool {
 }
 
 fn small_pass(flows: Flows) -> bool {
-    flows.tcp && flows.udp
+    flows.tcp && flows.udp && flows.dns
 }
 
-fn kinds(flows: Flows) -> [bool; 3] {
-    [flows.tcp, flows.udp, flows.full_size]
+fn kinds(flows: Flows) -> [bool; 4] {
+    [flows.tcp, flows.udp, flows.dns, flows.full_size]
 }
 
 fn failed_protocols(tcp_works: bool, udp_works: bool) -> &'static str {
@@ -227,8 +237,8 @@ pub fn fix(reason: &str) -> &'static str {
 mod tests {
     use super::{Answer::*, PathVerdict::*, *};
 
-    const ALL: Flows = Flows { tcp: true, udp: true, full_size: true };
-    const NONE: Flows = Flows { tcp: false, udp: false, full_size: false };
+    const ALL: Flows = Flows { tcp: true, udp: true, dns: true, full_size: true };
+    const NONE: Flows = Flows { tcp: false, udp: false, dns: false, full_size: false };
     const SMALL: Flows = Flows { full_size: false, ..ALL };
     const ONLY_TCP: Flows = Flows { tcp: true, ..NONE };
 
@@ -260,6 +270,15 @@ mod tests {
     }
 
     #[test]
+    fn dns_that_is_dropped_only_between_nodes_is_named() {
+        let [OwnFault(fault), NoOwnFault] = verdicts(measured(Flows { dns: false, ..ALL }, ALL), measured(ALL, ALL))
+        else {
+            panic!("the sending node must report it");
+        };
+        assert!(fault.is_of_dns_alone() && fault.describe("n2", 1450).contains("n2 over UDP port 53, which DNS uses"));
+    }
+
+    #[test]
     fn a_dead_path_is_reported_by_the_node_that_reaches_no_other_or_else_by_both() {
         let dead = OwnFault(PathFault::NoTraffic);
         assert_eq!(verdicts(cut_off(), with_others(cut_off())), [dead, NoOwnFault]);
@@ -281,13 +300,14 @@ mod tests {
 
     #[test]
     fn every_broken_path_is_reported_by_a_node_and_no_sound_one_is() {
-        let of_bits = |bits: u8| {
+        let of_bits = |bits: u16| {
             let bit = |at: u8| (bits >> at) & 1 == 1;
-            let flows = |at| Flows { tcp: bit(at), udp: bit(at + 1), full_size: bit(at + 2) };
-            PathMeasurement { from_pod: flows(0), from_host: flows(3), overlay_answers: bit(6), reaches_others: bit(7) }
+            let flows = |at| Flows { tcp: bit(at), udp: bit(at + 1), dns: bit(at + 2), full_size: bit(at + 3) };
+            PathMeasurement { from_pod: flows(0), from_host: flows(4), overlay_answers: bit(8), reaches_others: bit(9) }
         };
-        for one in (0..=u8::MAX).map(of_bits) {
-            for other in (0..=u8::MAX).map(of_bits) {
+        let all = Vec::from_iter((0..1024).map(of_bits));
+        for (index, &one) in all.iter().enumerate() {
+            for &other in &all[index..] {
                 let is_reported = verdicts(one, other).iter().any(|verdict| matches!(verdict, OwnFault(_)));
                 assert_eq!(is_reported, one.from_pod != ALL || other.from_pod != ALL, "{one:?} {other:?}");
             }
@@ -313,8 +333,9 @@ mod tests {
     }
 
     #[test]
-    fn a_service_with_no_endpoint_is_no_fault_of_the_network() {
-        let fault = |pod, host| of_service([10, 96, 0, 1].into(), &pod, &host);
+    fn a_service_may_lack_its_endpoint_for_a_while() {
+        let fault = |pod, host| of_service([10, 96, 0, 1].into(), &pod, &host, Duration::ZERO);
+        assert!(of_service([10, 96, 0, 1].into(), &Refused, &Refused, ENDPOINT_RETURNS_WITHIN).is_some());
         assert_eq!([fault(Right, Right), fault(Refused, Refused)], [None, None]);
         assert!(fault(Refused, Right).unwrap().ends_with("although the host can"));
         assert!(fault(Right, Silent).unwrap().starts_with("the host cannot"));

@@ -7,6 +7,7 @@ pub mod trace;
 
 use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
 
+use evenkeel_api::status::Progress;
 use ipnet::Ipv4Net;
 
 pub use self::faults::{NO_TRAFFIC, fix};
@@ -19,6 +20,9 @@ pub const LINK: &str = "veth-evenkeel";
 pub const LEASE_OWNER: &str = "evenkeel-probe";
 /// For TCP and UDP, at the probe's address alone.
 pub const PORT: u16 = 6441;
+/// The probes also call each other at this UDP port. A node's own CoreDNS answers some of the tries at the Service, and
+/// so hides a rule that drops only the questions to other nodes.
+pub const DNS_PORT: u16 = 53;
 
 /// From the start of one round of tests to that of the next.
 pub const INTERVAL: Duration = Duration::from_secs(8);
@@ -28,6 +32,25 @@ const CONFIRMED_AFTER: Duration = Duration::from_secs(10);
 /// Whether rounds that have all failed show a fault. One alone never does, as the host may have stood still during it.
 pub fn is_confirmed(failed_rounds: u32, since_the_first_began: Duration) -> bool {
     failed_rounds >= 2 && since_the_first_began >= CONFIRMED_AFTER
+}
+
+/// Whether the probe was failing when the node's last change began.
+///
+/// Such a change is confirmed by its verification alone. It may be the fix, and work only once other nodes have it too.
+#[derive(Debug, Default)]
+pub struct EarlierFault(bool);
+
+impl EarlierFault {
+    /// Call it in every pass, with the probe's progress. Returns whether the probe is to be skipped.
+    pub fn excuses(&mut self, is_unconfirmed: bool, progress: &Progress) -> bool {
+        match progress {
+            _ if is_unconfirmed => {}
+            Progress::Retrying(_) => self.0 = true,
+            Progress::Done(()) => self.0 = false,
+            _ => {}
+        }
+        self.0 && is_unconfirmed
+    }
 }
 
 /// The bridge's address, which the CNI plugins give to no pod.
@@ -81,6 +104,19 @@ mod tests {
         assert_eq!(chosen(2..=14, Some(14)), None);
         assert_eq!(chosen(2..=13, None), None);
         assert_eq!(chosen(2..=14, None), None);
+    }
+
+    #[test]
+    fn only_a_fault_from_before_a_change_does_not_hold_it_up() {
+        let failing = Progress::Retrying("no traffic".into());
+        let mut earlier = EarlierFault::default();
+        assert!(!earlier.excuses(false, &Progress::Done(())) && !earlier.excuses(true, &failing));
+        assert!(!earlier.excuses(false, &failing) && earlier.excuses(true, &Progress::Pending));
+        assert!(
+            !earlier.excuses(false, &Progress::Pending) && earlier.excuses(true, &Progress::Pending),
+            "a next phase"
+        );
+        assert!(!earlier.excuses(false, &Progress::Done(())) && !earlier.excuses(true, &failing));
     }
 
     #[test]

@@ -28,6 +28,10 @@ pub fn dropped_by(line: &str) -> Option<String> {
     if *table == "kube-proxy" || chain.starts_with("KUBE-") {
         return None;
     }
+    // Most firewalls have such a rule, and it drops the late replies to tries that were given up.
+    if line.contains(" ct state invalid ") {
+        return None;
+    }
     let chain = format!("the nftables chain {family} {table} {chain}");
     let culprit = match rest {
         ["policy" | "verdict", "drop", ..] => format!("the policy of {chain}"),
@@ -62,6 +66,7 @@ mod tests {
         for harmless in [
             "ip filter FORWARD policy accept ",
             "ip filter FORWARD rule jump drop (verdict jump drop-all)",
+            "inet firewalld filter_FORWARD rule ct state invalid drop (verdict drop)",
             "ip kube-proxy reject-chain rule reject (verdict drop)",
             "ip fault forward packet: iif \"cni0\" udp dport 53",
             "",
