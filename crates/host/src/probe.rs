@@ -11,7 +11,7 @@ use std::{
         fd::{AsFd, AsRawFd},
         unix::fs::{OpenOptionsExt, symlink},
     },
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex},
     thread,
 };
@@ -21,7 +21,6 @@ use evenkeel_api::layout::BRIDGE;
 use evenkeel_plan::{
     host::facts::Interface,
     network::{
-        host_ports::{CNI_NETWORK, leases_directory},
         overlay::{Overlay, device_name},
         probe::{self, LEASE_OWNER, LINK},
     },
@@ -30,6 +29,7 @@ use ipnet::Ipv4Net;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::{
+    containerd::cni_files::leases,
     facts::names_in,
     files,
     netlink::{
@@ -157,11 +157,7 @@ fn new_namespace() -> Result<File> {
     created.context("cannot create a network namespace")
 }
 
-/// The `host-local` plugin keeps a file here for each address that it has given out, and skips any address that has one.
-fn leases() -> PathBuf {
-    Path::new(&leases_directory()).join(CNI_NETWORK)
-}
-
+/// The `host-local` plugin keeps a file for each address that it has given out, and skips any address that has one.
 fn leased(directory: &Path) -> BTreeSet<Ipv4Addr> {
     names_in(directory).iter().filter_map(|name| name.parse().ok()).collect()
 }

@@ -45,7 +45,7 @@ pub fn result(name: &str) -> PathBuf {
     Path::new(CNI_RESULTS).join(name)
 }
 
-fn leases() -> PathBuf {
+pub(crate) fn leases() -> PathBuf {
     Path::new(&leases_directory()).join(CNI_NETWORK)
 }
 
