@@ -266,6 +266,18 @@ impl Basis {
         summary
     }
 
+    /// The document that `rollout undo` gives back. One that does not say where the node is could not undo a move.
+    fn replaced_document(&self, node: &NodeBasis, proposed: &ProposedGeneration) -> Node {
+        let mut document = self.document_of(node);
+        let own = node.identity.address.into();
+        let may_move = find(&proposed.config, &node.identity.name)
+            .is_some_and(|(_, new)| new.address.map_or(new.interface.is_some(), |address| address != own));
+        if may_move && document.address.is_none() && document.interface.is_none() {
+            document.address = Some(own);
+        }
+        document
+    }
+
     pub fn target(&self, proposed: &ProposedGeneration, request: AssetRequest, assets: AssetSet) -> Target {
         let members = self.nodes.iter().filter(|node| proposed.given.contains(&node.identity.name));
         Target {
@@ -274,7 +286,7 @@ impl Basis {
             request,
             assets,
             given: proposed.given.clone(),
-            replaced: members.map(|node| self.document_of(node)).collect(),
+            replaced: members.map(|node| self.replaced_document(node, proposed)).collect(),
             steps: Vec::new(),
         }
     }

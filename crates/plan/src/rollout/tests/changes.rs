@@ -231,6 +231,17 @@ fn correcting_a_halted_rollout_removes_only_what_has_worked() {
 }
 
 #[test]
+fn the_document_that_undoes_a_move_has_the_old_address() {
+    let mut cluster = Cluster::with_workers(1);
+    let own = cluster.host(4).node.identity.address;
+    let to_undo = |setting: &str| {
+        target(&cluster, &propose(&cluster, &format!("{{kind: Node, name: n4, {setting}}}"))).replaced[0].address
+    };
+    assert_eq!(["address: 198.51.100.4", "interface: eth1"].map(to_undo), [Some(std::net::IpAddr::V4(own)); 2]);
+    assert_eq!([format!("address: {own}").as_str(), "labels: {a: b}"].map(to_undo), [None; 2]);
+}
+
+#[test]
 fn a_setting_that_would_have_no_effect_is_refused() {
     let mut cluster = Cluster::with_workers(1);
     let refused = |file: &str| {
