@@ -84,17 +84,18 @@ fn check(store: &Store, runtime: &Runtime, checked: &mut Checked) -> Result<()> 
     let observed = (0..5).find_map(|_| store.observe().transpose()).transpose()?;
     let Some(observed) = observed.filter(|observed| observed.damage().is_none()) else { return Ok(()) };
     let metadata = observed.metadata.unwrap_or_default();
-    drop_damaged_blobs(store, runtime, &metadata)?;
+    let has_dropped = drop_damaged_blobs(store, runtime, &metadata)?;
     let unpacked = observed.snapshots.filter(|_| !observed.snapshotter_is_elsewhere).unwrap_or_default().layers;
     check_layers(store, &metadata.images, &unpacked, checked)?;
-    checked.images = metadata.images;
+    // The very same images may be back by the next check, with the blobs that the waiting layers need.
+    checked.images = if has_dropped { Images::new() } else { metadata.images };
     checked.layers = Some(unpacked.into_keys().collect());
     checked.stamp = stamp;
     Ok(())
 }
 
-/// While a blob is listed, no pull or import writes it again. An image stays if it lacks only the blob of a layer.
-fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> Result<()> {
+/// While a blob is listed, no pull or import writes it again. Returns whether any was damaged.
+fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> Result<bool> {
     let blobs = store.blobs();
     let damaged_in = |metadata: &Metadata| {
         let has_other_size = |digest: &str, size: u64| {
@@ -106,15 +107,17 @@ fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> 
     };
     let damaged = damaged_in(metadata);
     if damaged.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     // containerd may have collected them since they were listed.
-    let Some(metadata) = store.observe()?.and_then(|observed| observed.metadata) else { return Ok(()) };
+    let Some(metadata) = store.observe()?.and_then(|observed| observed.metadata) else { return Ok(false) };
     let damaged = &damaged & &damaged_in(&metadata);
-    let Some(first) = damaged.first() else { return Ok(()) };
+    let Some(first) = damaged.first() else { return Ok(false) };
 
     let mut lost = metadata.images;
-    lost.retain(|_, image| !blobs.contents(image).documents.is_disjoint(&damaged));
+    let summaries: BTreeMap<String, Summary> = store::load(&store.layer_summaries()).unwrap_or_default();
+    let has_summary = |layer: &Layer| summaries.keys().any(|key| layer.is_unpacked_as(key));
+    lost.retain(|_, image| blobs.contents(image).must_be_dropped(&damaged, image.pinned, has_summary));
     let mut message =
         format!("containerd's content store had {} short or missing blobs, such as {first}", damaged.len());
     let names = Vec::from_iter(lost.keys().filter(|name| !is_id(name)).cloned());
@@ -133,7 +136,7 @@ fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> 
     runtime.remove("images", lost.keys())?;
     runtime.remove("content", &damaged)?;
     repairs::report(Repair::Runtime, message);
-    Ok(())
+    Ok(true)
 }
 
 fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>, checked: &mut Checked) -> Result<()> {
@@ -150,7 +153,7 @@ fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>
         }
         let known = known_layers
             .get_or_insert_with(|| Vec::from_iter(images.values().flat_map(|image| blobs.contents(image).layers)));
-        let mut sources = Vec::from_iter(known.iter().filter(|layer| key.ends_with(&format!("/{}", layer.chain_id))));
+        let mut sources = Vec::from_iter(known.iter().filter(|layer| layer.is_unpacked_as(key)));
         let directory = store.layer(*id);
         checked.waiting.remove(key);
         let mut found = layers::summary(&directory);

@@ -63,6 +63,12 @@ pub struct Layer {
     pub blob: String,
 }
 
+impl Layer {
+    pub fn is_unpacked_as(&self, snapshot_key: &str) -> bool {
+        snapshot_key.rsplit('/').next() == Some(self.chain_id.as_str())
+    }
+}
+
 /// All that an image refers to, for any platform. Not all of it need be in the store.
 #[derive(Debug, Default)]
 pub struct Contents {
@@ -100,6 +106,18 @@ impl Contents {
         found
     }
 
+    /// An image still runs without a layer's blob. But if the layer has no summary either, nothing can show that it is
+    /// damaged. A pinned image came from an archive, so it is then imported again.
+    pub fn must_be_dropped(
+        &self,
+        damaged: &BTreeSet<String>,
+        is_pinned: bool,
+        has_summary: impl Fn(&Layer) -> bool,
+    ) -> bool {
+        let is_doubtful = |layer: &Layer| damaged.contains(&layer.blob) && !has_summary(layer);
+        !self.documents.is_disjoint(damaged) || (is_pinned && self.layers.iter().any(is_doubtful))
+    }
+
     pub fn blobs(&self) -> BTreeSet<String> {
         self.documents.iter().chain(self.layers.iter().map(|layer| &layer.blob)).cloned().collect()
     }
@@ -112,6 +130,17 @@ fn digest_of(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_image_that_may_have_no_other_source_outlasts_the_blob_of_a_layer() {
+        let layer = Layer { chain_id: "a".into(), diff_id: "a".into(), blob: "a.gz".into() };
+        let contents = Contents { documents: ["config".into()].into(), layers: vec![layer] };
+        let is_dropped = |blob: &str, is_pinned, has_summary| {
+            contents.must_be_dropped(&[blob.into()].into(), is_pinned, |_| has_summary)
+        };
+        assert!(is_dropped("config", false, true) && is_dropped("a.gz", true, false));
+        assert!(!is_dropped("a.gz", false, false) && !is_dropped("a.gz", true, true));
+    }
 
     #[test]
     fn an_index_leads_to_the_layers_of_the_platforms_that_are_there() {
