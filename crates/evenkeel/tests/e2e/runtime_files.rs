@@ -91,8 +91,10 @@ pub fn lost_leases_and_damaged_results_are_repaired_while_pods_run(cluster: &Clu
 
     let theirs = format!("/var/lib/cni/results/podman-{}-eth0", "f".repeat(64));
     let ours = format!("/var/lib/cni/results/*-{}-*", lease.lines().next().unwrap());
-    worker.sh(&format!("truncate -s 0 {ours} {theirs}"));
-    worker.until(&format!("! ls {ours}"));
+    worker.sh(&format!("sha256sum {ours} > results.sums; truncate -s 0 {ours} {theirs}"));
+    worker.until("sha256sum --check results.sums");
+    worker.sh(&format!("rm {ours}"));
+    worker.until("sha256sum --check results.sums");
     worker.sh(&format!("rm {theirs}"));
     remove_keeper(cluster);
 }

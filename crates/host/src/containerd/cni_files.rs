@@ -45,6 +45,11 @@ pub fn result(name: &str) -> PathBuf {
     Path::new(CNI_RESULTS).join(name)
 }
 
+pub fn write_result(name: &str, content: &[u8]) -> Result<()> {
+    files::ensure_dir(Path::new(CNI_RESULTS), 0o700)?;
+    files::ensure_file(&result(name), content, 0o600).map(drop)
+}
+
 pub(crate) fn leases() -> PathBuf {
     Path::new(&leases_directory()).join(CNI_NETWORK)
 }

@@ -50,6 +50,8 @@ struct Checked {
     layers: Option<BTreeSet<String>>,
     /// Those of which nothing could be told.
     waiting: BTreeSet<String>,
+    /// Those that could not be restored.
+    failed: BTreeSet<String>,
 }
 
 impl ImageFiles {
@@ -84,18 +86,23 @@ fn check(store: &Store, runtime: &Runtime, checked: &mut Checked) -> Result<()> 
     let observed = (0..5).find_map(|_| store.observe().transpose()).transpose()?;
     let Some(observed) = observed.filter(|observed| observed.damage().is_none()) else { return Ok(()) };
     let metadata = observed.metadata.unwrap_or_default();
-    let has_dropped = drop_damaged_blobs(store, runtime, &metadata)?;
     let unpacked = observed.snapshots.filter(|_| !observed.snapshotter_is_elsewhere).unwrap_or_default().layers;
-    check_layers(store, &metadata.images, &unpacked, checked)?;
+    let has_dropped = drop_damaged_blobs(store, runtime, &metadata, &unpacked)?;
+    let outcome = check_layers(store, &metadata.images, &unpacked, checked);
     // The very same images may be back by the next check, with the blobs that the waiting layers need.
     checked.images = if has_dropped { Images::new() } else { metadata.images };
     checked.layers = Some(unpacked.into_keys().collect());
-    checked.stamp = stamp;
-    Ok(())
+    checked.stamp = stamp.filter(|_| outcome.is_ok());
+    outcome
 }
 
 /// While a blob is listed, no pull or import writes it again. Returns whether any was damaged.
-fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> Result<bool> {
+fn drop_damaged_blobs(
+    store: &Store,
+    runtime: &Runtime,
+    metadata: &Metadata,
+    unpacked: &BTreeMap<String, u64>,
+) -> Result<bool> {
     let blobs = store.blobs();
     let damaged_in = |metadata: &Metadata| {
         let has_other_size = |digest: &str, size: u64| {
@@ -117,7 +124,22 @@ fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> 
     let mut lost = metadata.images;
     let summaries: BTreeMap<String, Summary> = store::load(&store.layer_summaries()).unwrap_or_default();
     let has_summary = |layer: &Layer| summaries.keys().any(|key| layer.is_unpacked_as(key));
+    let layers = Vec::from_iter(lost.values().flat_map(|image| blobs.contents(image).layers));
     lost.retain(|_, image| blobs.contents(image).must_be_dropped(&damaged, image.pinned, has_summary));
+    // What cut a blob short may have hit its layer too, and no pull fetches a layer that is unpacked.
+    let comes_again = Vec::from_iter(lost.values().flat_map(|image| blobs.contents(image).layers));
+    for layer in layers.iter().filter(|layer| damaged.contains(&layer.blob) && blobs.file(&layer.blob).is_some()) {
+        let id = unpacked.iter().find(|(key, _)| layer.is_unpacked_as(key)).map(|(_, id)| *id);
+        if let Some(directory) = id.map(|id| store.layer(id))
+            && !has_summary(layer)
+            && !comes_again.contains(layer)
+            && files::exists(&directory)?
+        {
+            let copy = set_aside::keep(&store.0, &directory)?;
+            let reason = format!("the layer in {} cannot be checked against its short blob", copy.display());
+            store::save(&store.rebuild_marker(), &reason)?;
+        }
+    }
     let mut message =
         format!("containerd's content store had {} short or missing blobs, such as {first}", damaged.len());
     let names = Vec::from_iter(lost.keys().filter(|name| !is_id(name)).cloned());
@@ -145,10 +167,12 @@ fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>
     let mut summaries = before.clone();
     summaries.retain(|key, _| unpacked.contains_key(key));
     let mut known_layers = None;
-    for (key, id) in unpacked {
+    let mut outcome = Ok(());
+    'layers: for (key, id) in unpacked {
         let is_new = checked.layers.as_ref().is_some_and(|layers| !layers.contains(key));
         let may_have_blob_now = checked.waiting.contains(key) && *images != checked.images;
-        if checked.layers.is_some() && !is_new && !may_have_blob_now {
+        let has_failed = checked.failed.remove(key);
+        if checked.layers.is_some() && !is_new && !may_have_blob_now && !has_failed {
             continue;
         }
         let known = known_layers
@@ -159,7 +183,14 @@ fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>
         let mut found = layers::summary(&directory);
         let mut step = next_step(summaries.get(key).copied(), found, is_new, !sources.is_empty());
         while step == LayerStep::Compare {
-            let is_restored = sources.pop().map(|layer| restore(store, *id, layer)).transpose()? == Some(true);
+            let is_restored = match sources.pop().map_or(Ok(false), |layer| restore(store, *id, layer)) {
+                Ok(is_restored) => is_restored,
+                Err(error) => {
+                    checked.failed.insert(key.clone());
+                    outcome = Err(error.context(format!("cannot restore the layer in {}", directory.display())));
+                    continue 'layers;
+                }
+            };
             found = layers::summary(&directory);
             step = next_step(summaries.get(key).copied(), found, is_restored, !sources.is_empty());
         }
@@ -178,7 +209,7 @@ fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>
     {
         debug!("{error:#}");
     }
-    Ok(())
+    outcome
 }
 
 /// Returns whether the unpacked layer is now known to be right, which takes a sound blob.

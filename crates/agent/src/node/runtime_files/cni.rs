@@ -16,7 +16,7 @@ use evenkeel_host::{
 };
 use evenkeel_plan::node::{
     repairs::Repair,
-    runtime_files::cni::{Finding, findings},
+    runtime_files::cni::{Finding, KnownResults, findings},
 };
 use tokio::{sync::Mutex, task::spawn_blocking};
 
@@ -32,11 +32,13 @@ struct Check {
     /// The files as they were when nothing was wrong.
     sound: Option<CniStamp>,
     found_at: BTreeMap<Finding, Instant>,
+    known: KnownResults,
 }
 
 impl CniFiles {
     pub fn new(store: Store) -> Self {
-        Self(Arc::new(Mutex::new(Check { store, sound: None, found_at: BTreeMap::new() })))
+        let check = Check { store, sound: None, found_at: BTreeMap::new(), known: KnownResults::default() };
+        Self(Arc::new(Mutex::new(check)))
     }
 }
 
@@ -59,7 +61,9 @@ impl Check {
         if stamp == self.sound {
             return Ok(());
         }
-        let found = findings(&cni_files::observe(&self.store.sandboxes()));
+        let observed = cni_files::observe(&self.store.sandboxes());
+        let mut found = findings(&observed);
+        found.extend(self.known.update(&observed).into_iter().map(Finding::LostResult));
         self.found_at.retain(|finding, _| found.contains(finding));
         self.sound = stamp.filter(|_| found.is_empty());
         let mut repaired = Vec::new();
@@ -86,6 +90,11 @@ impl Check {
             Finding::DamagedResult(name) => {
                 let copy = set_aside::keep(&self.store.0, &cni_files::result(name))?;
                 Ok(format!("a cached CNI result was damaged; set aside {}", copy.display()))
+            }
+            // A damaged one has been set aside by now, because that finding comes first.
+            Finding::LostResult(name) => {
+                self.known.0.get(name).map(|content| cni_files::write_result(name, content)).transpose()?;
+                Ok(format!("restored the cached CNI result {name} of a running pod"))
             }
             Finding::LostLease { address, content } => {
                 cni_files::write_lease(*address, content)?;

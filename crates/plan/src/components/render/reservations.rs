@@ -32,7 +32,8 @@ pub(super) fn add(draft: &mut Draft, defaults: &mut Value) {
         }
     }
     if needs_reserved_cpu(draft) {
-        defaults["kubeReserved"]["cpu"] = json!("100m");
+        // The least, because the restarted kubelet fails the pods whose requests no longer fit.
+        defaults["kubeReserved"]["cpu"] = json!("1m");
     }
     if !is_reserved_by_operator(draft, "pid") {
         let reserved = reserved_pids(role, platform.pid_limit);

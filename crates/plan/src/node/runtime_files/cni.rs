@@ -22,10 +22,28 @@ pub struct ObservedCni {
     pub running: BTreeSet<String>,
 }
 
+/// The results as they were when they were whole. Host ports and links are restored from them, so a running pod needs its own.
+#[derive(Debug, Default)]
+pub struct KnownResults(pub BTreeMap<String, Vec<u8>>);
+
+impl KnownResults {
+    /// Returns the names of those that a running sandbox has lost.
+    pub fn update(&mut self, observed: &ObservedCni) -> Vec<String> {
+        let runs = |name: &str| sandbox_of(name).is_some_and(|id| observed.running.contains(id));
+        let mut whole = observed.results.clone();
+        whole.retain(|_, content| is_whole(content));
+        self.0.retain(|name, _| runs(name) && !whole.contains_key(name));
+        let lost = self.0.keys().cloned().collect();
+        self.0.append(&mut whole);
+        lost
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
     /// An older containerd can never stop that sandbox. With no result at all, it can.
     DamagedResult(String),
+    LostResult(String),
     /// The next pod could get the address of one that runs.
     LostLease {
         address: IpAddr,
@@ -191,6 +209,19 @@ mod tests {
         let leaked = |last| Finding::LeakedLease(address(last));
         let expected = [Finding::DamagedResult("empty".into()), lost(2, "a"), lost(3, "b"), leaked(4), leaked(5)];
         assert_eq!(findings(&observed), expected.into());
+    }
+
+    #[test]
+    fn a_result_is_remembered_while_its_sandbox_runs() {
+        let (name, content) = result(&id("a"), 2);
+        let mut known = KnownResults::default();
+        let mut observed = ObservedCni { results: [(name.clone(), content.clone())].into(), ..ObservedCni::default() };
+        assert!(known.update(&observed).is_empty());
+        observed.running.insert(id("a"));
+        observed.results.insert(name.clone(), Vec::new());
+        assert_eq!(known.update(&observed), [name.as_str()]);
+        assert_eq!(known.0[&name], content);
+        assert!(known.update(&ObservedCni::default()).is_empty() && known.0.is_empty());
     }
 
     #[test]
