@@ -1,54 +1,59 @@
 //! Empties containerd's store, and ends all that a new one would not know of. Each step can be repeated.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use evenkeel_api::layout::CONTAINERD_STATE;
 use evenkeel_plan::{
     host::directories::SHIM_SOCKETS,
-    node::{
-        reset::{
-            is_containerd_entry,
-            mounts::{Roots, to_detach},
-            shim_socket_name,
-        },
-        runtime_files::store::Metadata,
+    node::reset::{
+        is_containerd_entry,
+        mounts::{Roots, to_detach},
+        shim_socket_name,
     },
 };
 
 use super::{
     cni_files,
     salvage::Salvage,
-    store::{self, Store, read_database, tasks_directory},
+    store::{self, Store, tasks_directory},
 };
 use crate::{facts::names_in, files, mounts, reset, set_aside, tree};
 
 /// containerd must not run. Returns the copies of the databases.
 pub fn rebuild(store: &Store, reason: &str) -> Result<Vec<PathBuf>> {
     let layout = &store.0;
-    // Also keeps a disk that takes no writes from costing the pods that still run.
-    store::save(&store.rebuild_marker(), &reason)?;
-    Salvage::of(store).take_from(store)?;
+    // A read-only disk must not cost the pods that still run. A full one has room once the snapshots are gone.
+    let mark = || store::save(&store.rebuild_marker(), &reason);
+    mark().or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })?;
     end_pods(store)?;
-
-    let metadata = read_database(&store.database(), Metadata::read)?.unwrap_or_default();
-    if metadata.has_other_containers && files::exists(&store.snapshots())? {
+    clear(&store.content().join("ingest"), |_| true)?;
+    if store.has_other_containers()? && files::exists(&store.snapshots())? {
         set_aside::keep(layout, &store.snapshots())?;
     }
+    // Kubernetes gives each new container a new root file system, and the layers are unpacked again.
+    clear(&store.snapshots(), |name| name != "lost+found")?;
+    mark()?;
+
+    Salvage::of(store).take_from(store)?;
     let mut copies = Vec::new();
     for database in [store.snapshot_database(), store.database()] {
         if files::exists(&database)? {
             copies.push(set_aside::keep(layout, &database)?);
         }
     }
-    // Kubernetes gives each new container a new root file system, and the layers are unpacked again.
-    clear(&store.snapshots(), |name| name != "lost+found")?;
-    clear(&store.content().join("ingest"), |_| true)?;
-    for note in [store.layer_summaries(), store.image_list(), store.rebuild_marker()] {
+    for note in [store.layer_summaries(), store.image_list(), store.other_containers(), store.rebuild_marker()] {
         files::remove_file(&note)?;
     }
     files::sync_parent(&store.rebuild_marker())?;
     Ok(copies)
+}
+
+fn is_full(error: &anyhow::Error) -> bool {
+    error.root_cause().downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::StorageFull)
 }
 
 /// The kubelet's directory, and with it every volume, stays as it is.

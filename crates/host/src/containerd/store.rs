@@ -12,14 +12,14 @@ use evenkeel_api::layout::{CONTAINERD_STATE, Layout};
 use evenkeel_plan::node::runtime_files::{
     bolt,
     images::{Contents, Image, Images, blob_name},
-    store::{Metadata, ObservedStore, Snapshots, moves_snapshotter},
+    store::{Metadata, ObservedStore, Snapshots, moves_snapshotter, own_disks},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     attachments::{Stamp, stamp},
     facts::names_in,
-    files, procfs,
+    files, mounts, procfs,
 };
 
 /// containerd takes no larger manifest either.
@@ -104,6 +104,11 @@ impl Store {
         self.note("rebuild.json")
     }
 
+    /// Says whether another client has containers.
+    pub fn other_containers(&self) -> PathBuf {
+        self.note("other-containers.json")
+    }
+
     pub fn layer_summaries(&self) -> PathBuf {
         self.note("layers.json")
     }
@@ -125,8 +130,11 @@ impl Store {
         StoreStamp(paths.map(|path| stamp(&path)))
     }
 
-    /// Absent if containerd wrote meanwhile, because what was read may then not belong together.
+    /// Absent if containerd wrote meanwhile, because what was read may then not belong together, or if a disk is missing.
     pub fn observe(&self) -> Result<Option<ObservedStore>> {
+        if self.lacks_a_disk()? {
+            return Ok(None);
+        }
         let transactions = || {
             let of = |path: PathBuf| read_database(&path, bolt::transaction);
             anyhow::Ok((of(self.database())?, of(self.snapshot_database())?))
@@ -144,6 +152,24 @@ impl Store {
             snapshots,
         };
         Ok((transactions()? == before).then_some(observed))
+    }
+
+    fn lacks_a_disk(&self) -> Result<bool> {
+        for disk in own_disks(&procfs::text("/etc/fstab"), &self.0.containerd_root()) {
+            let point = mounts::resolve(disk);
+            if !mounts::list()?.iter().any(|mount| mount.point == point) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// By either database, or by what the first said while it was sound.
+    pub fn has_other_containers(&self) -> Result<bool> {
+        Ok(load::<bool>(&self.other_containers()) == Some(true)
+            || read_database(&self.database(), Metadata::read)?.is_some_and(|found| found.has_other_containers)
+            || read_database(&self.snapshot_database(), Snapshots::read)?
+                .is_some_and(|found| found.has_other_containers))
     }
 
     fn has_moved_snapshotter(&self) -> bool {
@@ -178,7 +204,7 @@ pub fn save(note: &Path, value: &impl Serialize) -> Result<()> {
 }
 
 /// Absent if the file is missing or empty.
-pub(super) fn read_database<T>(path: &Path, read: impl FnOnce(&mut File) -> io::Result<T>) -> Result<Option<T>> {
+fn read_database<T>(path: &Path, read: impl FnOnce(&mut File) -> io::Result<T>) -> Result<Option<T>> {
     let read = || match files::absent_as_none(File::open(path))? {
         Some(mut file) if file.metadata()?.len() > 0 => read(&mut file).map(Some),
         _ => Ok(None),

@@ -86,7 +86,8 @@ fn check(store: &Store, input: Input, checked: &mut Option<(Input, StoreStamp)>)
     if files::exists(&store.rebuild_marker())? {
         return Ok(Some(store::load(&store.rebuild_marker()).unwrap_or_else(|| "a rebuild was interrupted".into())));
     }
-    let Some(observed) = store.observe()? else { return Ok(None) };
+    // A file that cannot be read shows no damage. If containerd cannot read it either, it says so itself.
+    let Ok(Some(observed)) = store.observe() else { return Ok(None) };
     if let Some(damage) = observed.damage() {
         return Ok(Some(damage));
     }
@@ -98,7 +99,8 @@ fn check(store: &Store, input: Input, checked: &mut Option<(Input, StoreStamp)>)
     if let Err(error) = repair_uuid(store) {
         warn!("{error:#}");
     }
-    match store::save(&store.image_list(), &metadata.images) {
+    let saved = store::save(&store.other_containers(), &metadata.has_other_containers);
+    match saved.and(store::save(&store.image_list(), &metadata.images)) {
         Ok(()) => *checked = now,
         Err(error) => debug!("{error:#}"),
     }

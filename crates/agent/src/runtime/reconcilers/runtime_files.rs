@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use evenkeel_api::status::Progress;
 use evenkeel_config::Component;
 use evenkeel_host::containerd::store::Store;
-use evenkeel_plan::node::{conditions::Affects, runtime_files::store::has_duplicate_names};
+use evenkeel_plan::node::{
+    conditions::{Affects, StageName},
+    runtime_files::store::has_duplicate_names,
+};
 
 use crate::{
     components::supervisor::Supervisor,
@@ -18,7 +21,7 @@ use crate::{
             store::{self, ContainerdStore, StoreState},
         },
     },
-    runtime::registry::{AwaitedBy::Nothing, Handle, Registry},
+    runtime::registry::{AwaitedBy::Nothing, ConditionHandle, Handle, Registry},
 };
 
 /// With many images the check takes minutes, and most pods would start without it.
@@ -27,6 +30,8 @@ const KUBELET_AWAITS_IMAGES_FOR: Duration = Duration::from_secs(30);
 pub struct RuntimeFiles {
     store: Handle<ContainerdStore>,
     images: Handle<ImageFiles>,
+    /// Unmet only while damage is known and cannot be repaired, and not during the long first check.
+    image_repair: ConditionHandle,
     cni: Handle<CniFiles>,
     cpus: Handle<UnpinCpus>,
     /// The log of the last kubelet whose exit has been looked into.
@@ -43,6 +48,7 @@ impl RuntimeFiles {
         Self {
             store: registry.start("containerd-store", Affects::NOTHING, Nothing, ContainerdStore::new(store())),
             images: registry.start("image-files", Affects::NOTHING, Nothing, images),
+            image_repair: registry.condition("image-repair", Affects::stage(StageName::Core)),
             cni: registry.start("cni-files", Affects::NOTHING, Nothing, CniFiles::new(store())),
             cpus: registry.start("container-cpus", Affects::NOTHING, Nothing, UnpinCpus(local.clients())),
             kubelet_exit: None,
@@ -70,7 +76,10 @@ impl RuntimeFiles {
         let is_paused = node.held.contains(&Component::Containerd)
             || (node.cluster.is_in_maintenance() && (!is_down || containerd.exits > 0));
         self.store.set_input((!is_paused).then_some(input));
-        self.images.set_input(runtime);
+        self.image_repair.set(match self.images.set_input(runtime) {
+            Progress::Retrying(why) => Progress::Retrying(why),
+            _ => Progress::Done(()),
+        });
         self.cni.set_input(Some(!is_down));
         self.cpus.set_input(supervisor.healthy_pid(Component::Kubelet));
     }

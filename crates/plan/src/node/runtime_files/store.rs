@@ -5,6 +5,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, Read, Seek},
+    path::Path,
 };
 
 use serde::de::IgnoredAny;
@@ -56,8 +57,10 @@ impl Metadata {
                 self.blobs.extend(size(value).map(|size| (text(digest), size)));
             }
             // bbolt has no checksums, and these records fill pages of their own.
-            [b"containers" | b"sandboxes", id, b"spec"] | [b"containers" | b"sandboxes", id, b"extensions", _]
-                if is_broken_json(value) =>
+            [b"containers" | b"sandboxes", id, b"spec"]
+            | [b"containers" | b"sandboxes", id, b"extensions", _]
+            | [b"containers" | b"sandboxes", id, b"runtime", b"options"]
+                if !is_record(value) =>
             {
                 self.damage.get_or_insert(format!("the record of the container {} is not valid", printable(id)));
             }
@@ -79,6 +82,8 @@ pub struct Snapshots {
     pub damage: Option<String>,
     /// The number of each unpacked layer's directory, by its key, which is `NAMESPACE/NUMBER/CHAIN_ID`.
     pub layers: BTreeMap<String, u64>,
+    /// As in [`Metadata`].
+    pub has_other_containers: bool,
 }
 
 impl Snapshots {
@@ -90,8 +95,9 @@ impl Snapshots {
             [b"v1", b"snapshots", key, b"kind"] if value == [COMMITTED] => _ = committed.insert(text(key)),
             _ => {}
         })?;
+        let has_other_containers = layers.keys().any(|key| !committed.contains(key) && !key.starts_with("k8s.io/"));
         layers.retain(|key, _| committed.contains(key));
-        Ok(Self { damage, layers })
+        Ok(Self { damage, layers, has_other_containers })
     }
 }
 
@@ -138,6 +144,13 @@ pub fn moves_snapshotter(config: &str) -> bool {
     config["version"].is_null() || directory.is_some_and(|directory| !directory.is_empty())
 }
 
+/// The mount points that `/etc/fstab` has within containerd's root. While one is not mounted, its files only seem lost.
+pub fn own_disks<'a>(fstab: &'a str, root: &Path) -> Vec<&'a Path> {
+    let entries = fstab.lines().filter(|line| !line.trim_start().starts_with('#') && !line.contains("noauto"));
+    let points = entries.filter_map(|line| line.split_whitespace().nth(1)).map(Path::new);
+    points.filter(|point| point.starts_with(root) && *point != root).collect()
+}
+
 /// A sound database can still list one pod or container twice, and then containerd never starts again.
 pub fn has_duplicate_names(exits: u32, log: &str, is_changing: bool) -> bool {
     let says_so = |line: &str| line.contains("failed to recover state") && line.contains("is reserved for");
@@ -149,12 +162,13 @@ pub fn is_uuid(content: &[u8]) -> bool {
     content.len() == 36 && content.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'-')
 }
 
-/// `value` is a protobuf `Any`: a type's name, and the bytes.
-fn is_broken_json(value: &[u8]) -> bool {
-    let Some((kind, rest)) = protobuf_field(value, 0x0a) else { return false };
-    let is_json = |bytes| str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
-    JSON_TYPES.iter().any(|known| kind.starts_with(known.as_bytes()))
-        && !protobuf_field(rest, 0x12).is_some_and(|(bytes, _)| is_json(bytes))
+/// Whether it is a protobuf `Any`: a type's name and its bytes, each of which is left out when it is empty.
+fn is_record(value: &[u8]) -> bool {
+    let (kind, rest) = protobuf_field(value, 0x0a).unwrap_or((&[][..], value));
+    let (bytes, rest) = protobuf_field(rest, 0x12).unwrap_or((&[][..], rest));
+    let is_json = || str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
+    let must_be_json = JSON_TYPES.iter().any(|known| kind.starts_with(known.as_bytes()));
+    rest.is_empty() && kind.iter().all(u8::is_ascii_graphic) && (!must_be_json || is_json())
 }
 
 fn protobuf_field(bytes: &[u8], tag: u8) -> Option<(&[u8], &[u8])> {
@@ -215,6 +229,12 @@ mod tests {
         assert_eq!(damage("v1 k8s.io containers a labels spec", &spec(b"{")), None);
         assert_eq!(damage("v1 k8s.io containers a labels createdat", b"today"), None);
         assert!(damage("v1 k8s.io containers a spec", &spec(b"{\"a\0\0\0")).is_some());
+        assert_eq!(damage("v1 k8s.io containers a runtime options", b"\x0a\x04kind"), None);
+        for start in [0, 10] {
+            let mut overwritten = spec(b"{}");
+            overwritten[start..start + 8].fill(0);
+            assert!(damage("v1 k8s.io containers a extensions metadata", &overwritten).is_some());
+        }
         assert!(damage("v1 k8s.io containers a createdat", &[0; 15]).is_some());
     }
 
@@ -226,7 +246,11 @@ mod tests {
             ("v1 snapshots container id", &[8]),
             ("v1 snapshots container kind", &[2]),
         ]);
-        assert_eq!(Snapshots::read(&mut file).unwrap().layers, [("layer".into(), 7)].into());
+        let found = Snapshots::read(&mut file).unwrap();
+        assert_eq!(found.layers, [("layer".into(), 7)].into());
+        assert!(found.has_other_containers);
+        let mut ours = database(&[("v1 snapshots k8s.io/1/container id", &[8])]);
+        assert!(!Snapshots::read(&mut ours).unwrap().has_other_containers);
     }
 
     #[test]
@@ -247,6 +271,12 @@ mod tests {
             |path| format!("version = 3\n[plugins.'io.containerd.snapshotter.v1.overlayfs']\nroot_path = '{path}'");
         assert!(!moves_snapshotter("version = 3") && !moves_snapshotter(&with("")));
         assert!(moves_snapshotter(&with("/fast")) && moves_snapshotter("") && moves_snapshotter("["));
+    }
+
+    #[test]
+    fn only_a_disk_for_a_part_of_the_store_is_awaited() {
+        let fstab = "/dev/a /c ext4\n/dev/b /c/content xfs\n#/dev/c /c/old xfs\n/dev/d /c/spare xfs noauto\n";
+        assert_eq!(own_disks(fstab, Path::new("/c")), [Path::new("/c/content")]);
     }
 
     #[test]
