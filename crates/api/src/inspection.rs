@@ -92,7 +92,7 @@ pub struct Examination {
     /// Empty if the host's resolvers or cluster DNS answer nothing, so that there is nothing to compare.
     #[serde(default)]
     pub lookups: Vec<LookupTest>,
-    /// All of the host's resolvers are on loopback or have IPv6 addresses.
+    /// All of the host's resolvers are on loopback or have IPv6 addresses, and there is no relay to them.
     #[serde(default)]
     pub lacks_pod_resolver: bool,
     /// The line in which a CoreDNS on this node has reported a loop.

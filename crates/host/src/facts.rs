@@ -68,6 +68,7 @@ fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
         routes: netlink::routes(&interfaces)?,
         interfaces,
         resolvers: resolver::conf_for_pods().1.pod_resolvers(),
+        names_resolver: !resolver::of_host().is_empty(),
         listeners: foreign_listeners(layouts)?,
         udp_sockets: sockets::udp_sockets()?,
         sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
@@ -135,7 +136,7 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
             .iter()
             .all(|path| access(*path, Access::WRITE_OK).is_ok()),
         resolvers: dns_settings.pod_resolvers(),
-        rewritten_resolv_conf: dns_settings.for_kubelet(),
+        dns_settings,
         resolv_conf: resolv_conf.exists().then_some(resolv_conf),
         mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,
         mtus: addressed.map(|link| (link.name.clone(), link.mtu)).collect(),

@@ -34,7 +34,11 @@ pub fn conf_for_pods() -> (PathBuf, ResolvConf) {
 
 /// The resolvers that the host's own programs ask, in their order.
 pub fn of_host() -> Vec<SocketAddr> {
-    read(OF_HOST).nameservers.iter().take(MAX_NAMESERVERS).filter_map(|server| socket_address(server)).collect()
+    addresses_in(&read(OF_HOST))
+}
+
+pub fn addresses_in(conf: &ResolvConf) -> Vec<SocketAddr> {
+    conf.nameservers.iter().take(MAX_NAMESERVERS).filter_map(|server| socket_address(server)).collect()
 }
 
 fn socket_address(server: &str) -> Option<SocketAddr> {

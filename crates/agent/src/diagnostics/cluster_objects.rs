@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use evenkeel_api::{layout::Layout, membership::Role};
 use evenkeel_plan::{
     diagnostics::doctor::cluster::{
-        ClusterObjects, VOLUME_EVENTS,
+        ClusterObjects,
         dry_runs::{self, DryRun, Refusal, WORKLOADS},
+        tells_of_volumes,
         views::{Definition, Event},
     },
     kubernetes::{json_view, views::Object},
@@ -133,8 +134,8 @@ async fn lacking_pods(client: &Client) -> Result<Vec<DryRun>> {
 }
 
 async fn volume_events(client: &Client) -> Result<Vec<Event>> {
-    let of_volume = |event: Event| VOLUME_EVENTS.contains(&event.reason.as_str()).then_some(event);
-    list_some(client, "v1", "Event", ListParams::default().fields("type=Warning"), of_volume).await
+    let of_volume = |event: Event| tells_of_volumes(&event).then_some(event);
+    list_some(client, "v1", "Event", ListParams::default(), of_volume).await
 }
 
 /// Fails if the API server gave no verdict.

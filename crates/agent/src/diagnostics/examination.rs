@@ -24,7 +24,10 @@ use evenkeel_host::{
     netlink::{self, routing},
     ping, resolver,
 };
-use evenkeel_plan::{diagnostics::doctor, network::overlay::device_name};
+use evenkeel_plan::{
+    diagnostics::doctor,
+    network::{dns_relay, overlay::device_name},
+};
 use evenkeel_transport::reach;
 use futures::{StreamExt, future::join_all, stream};
 use tokio::task::spawn_blocking;
@@ -74,11 +77,13 @@ fn or_gap<T: Default>(measured: Result<T>, gaps: &mut Vec<String>) -> T {
 
 fn examine_host(layout: &Layout, node: Option<&NodeState>, may_write: bool) -> Examination {
     let mut gaps = Vec::new();
+    let can_relay =
+        node.is_some_and(|node| dns_relay::is_possible(&node.generations.running_generation().config.cluster));
     Examination {
         dates: node.map(|node| or_gap(dates(layout, node), &mut gaps)).unwrap_or_default(),
         disks: or_gap(test_disks(layout, node.is_none_or(|node| node.role == Role::Controller), may_write), &mut gaps),
         resolvers: or_gap(lookups::test_resolvers(node), &mut gaps),
-        lacks_pod_resolver: resolver::conf_for_pods().1.pod_resolvers().is_empty(),
+        lacks_pod_resolver: resolver::conf_for_pods().1.pod_resolvers().is_empty() && !can_relay,
         dns_loop: dns_loop(),
         gaps,
         ..Examination::default()

@@ -1,6 +1,7 @@
 //! Keeps the CNI plugins and the host's side of the pod network in place.
 
 pub mod cni_config;
+pub mod dns_relay;
 pub mod firewall;
 pub mod overlay;
 pub mod probe;

@@ -87,6 +87,9 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let probe = objects::probe(name, image, "kubernetes", status.as_ref().is_some_and(|status| status.awaits_cni));
     let objects = async {
         if node.role == Role::Worker {
+            output::note(
+                "A worker examines only itself. On a controller, `doctor` examines the cluster's objects too.",
+            );
             return None;
         }
         Some(cluster_objects::read(layout, probe).await.map_err(|error| format!("{error:#}")))

@@ -50,10 +50,10 @@ fn doctor_names_each_fault_of_a_controller_and_a_worker() {
         objects::a_dead_node_is_one_failure_and_its_pods_are_named,
         a_support_bundle_has_every_node_and_no_secret,
         a_kubeconfig_is_merged,
+        pods_resolve_as_the_host_does_or_doctor_says_that_they_do_not,
         a_disk_that_fills_is_named,
         stale_backups_are_named,
         protection::etcd_outlasts_a_writer_that_keeps_its_disk_full,
-        pods_resolve_as_the_host_does_or_doctor_says_that_they_do_not,
         a_change_that_one_node_cannot_write_names_its_setting,
         a_failed_add_on_is_one_failure,
         a_removed_node_says_so,
@@ -304,6 +304,26 @@ fn stale_backups_are_named(cluster: &Cluster) {
     cluster.node(1).sh("umount /var/lib/evenkeel/snapshots");
 }
 
+/// Waits until pods get that address for example.com: on the worker through cluster DNS, and on the controller with its
+/// own settings.
+#[track_caller]
+fn await_pods_answer(node: &Node, address: &str) {
+    let script = format!(
+        "ask() {{ for server in $(busybox awk '/^nameserver/ {{print $2}}' /etc/resolv.conf); do
+            busybox timeout 2 busybox nslookup -type=a example.com. $server | busybox grep {address} && return
+        done; }}
+        until ask; do sleep 1; done"
+    );
+    for (name, host, policy) in [("by-coredns", "n2", "ClusterFirst"), ("by-node", "n1", "Default")] {
+        let mut asking = pod(name, BUSYBOX, &script);
+        asking["spec"]["dnsPolicy"] = policy.into();
+        asking["spec"]["nodeName"] = host.into();
+        node.apply_after_fault(&asking.to_string());
+        node.await_success(name);
+        node.kubectl(&format!("delete pod {name}"));
+    }
+}
+
 /// The bundle's own CoreDNS is the host's resolver, once on its address and once on loopback.
 fn pods_resolve_as_the_host_does_or_doctor_says_that_they_do_not(cluster: &Cluster) {
     let node = cluster.node(1);
@@ -321,19 +341,17 @@ fn pods_resolve_as_the_host_does_or_doctor_says_that_they_do_not(cluster: &Clust
     let _stub = serve("127.0.0.99", "192.0.2.45");
 
     use_resolvers(&["2001:db8::1", "2001:db8::2", "fe80::3%eth0", &own]);
-    let script = "until busybox nslookup -type=a example.com. | busybox grep 192.0.2.44; do sleep 1; done";
-    for (name, policy) in [("by-coredns", "ClusterFirst"), ("by-node", "Default")] {
-        let mut asking = pod(name, BUSYBOX, script);
-        asking["spec"]["dnsPolicy"] = policy.into();
-        asking["spec"]["nodeName"] = "n1".into();
-        node.apply_after_fault(&asking.to_string());
-        node.await_success(name);
-    }
+    await_pods_answer(node, "192.0.2.44");
 
     use_resolvers(&["127.0.0.99", &own]);
     await_doctor(node, "warning dns n1", &["example.com, pods get 192.0.2.44 and the host gets 192.0.2.45"]);
     drop(for_pods);
     await_only_failure(node, "dns n1", &["the host gets 192.0.2.45", "addons.coredns.values.upstreams"]);
+
+    // Pods can reach neither of these, so the controller relays.
+    use_resolvers(&["2001:db8::1", "127.0.0.99"]);
+    await_pods_answer(node, "192.0.2.45");
+    node.recovers("evenkeel doctor");
 }
 
 fn a_change_that_one_node_cannot_write_names_its_setting(cluster: &Cluster) {

@@ -4,6 +4,7 @@ imagePullPolicy: Never
 clusterIP: ""
 clusterDomain: cluster.local
 resolvers: []
+relays: []
 usesNodesResolvers: false
 clusterTolerations: []
 

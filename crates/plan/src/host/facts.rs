@@ -27,6 +27,8 @@ pub struct Facts {
     pub routes: Vec<Route>,
     /// The resolvers that a pod can reach.
     pub resolvers: Vec<IpAddr>,
+    /// It names any resolver, be it one that only the host can reach.
+    pub names_resolver: bool,
     /// Without those of our own binaries.
     pub listeners: Vec<Listener>,
     pub udp_sockets: Vec<Listener>,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
-use super::containerd::ContainerdFacts;
+use super::{containerd::ContainerdFacts, resolv_conf::ResolvConf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
@@ -14,8 +14,8 @@ pub struct Platform {
     pub owns_conntrack: bool,
     /// The file that names the real resolvers, rather than systemd-resolved's stub. Absent if the host has none.
     pub resolv_conf: Option<PathBuf>,
-    /// What the kubelet is to read instead, if pods cannot use that file as it is.
-    pub rewritten_resolv_conf: Option<String>,
+    /// What that file says.
+    pub dns_settings: ResolvConf,
     /// Those in that file that a pod can reach: the IPv4 ones that are not on loopback.
     pub resolvers: Vec<IpAddr>,
     /// The MTU of the interface that has the node's address.

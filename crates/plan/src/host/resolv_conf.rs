@@ -64,8 +64,14 @@ impl ResolvConf {
     }
 
     /// A file for the kubelet to read instead, if pods would not resolve with this one as the host does.
-    pub fn for_kubelet(&self) -> Option<String> {
+    /// `cluster_dns` is present if it can resolve for pods that reach none of the host's resolvers.
+    pub fn for_kubelet(&self, cluster_dns: Option<Ipv4Addr>) -> Option<String> {
         let usable = self.pod_resolvers();
+        if let Some(cluster_dns) = cluster_dns.filter(|_| usable.is_empty() && !self.nameservers.is_empty()) {
+            // It comes last, because pods on the host's network can use the others. Any other pod fails at those at once.
+            let first = self.nameservers.iter().take(MAX_NAMESERVERS - 1).cloned();
+            return Some(self.with_servers(first.chain([cluster_dns.to_string()])));
+        }
         let is_passed_on = |address: &IpAddr| {
             let mut passed_on = self.nameservers.iter().take(MAX_NAMESERVERS);
             passed_on.any(|server| reachable_from_pods(server).is_some_and(|found| found == *address))
@@ -75,14 +81,17 @@ impl ResolvConf {
         }
         // Pods on the host's network can use the others.
         let others = self.nameservers.iter().filter(|server| reachable_from_pods(server).is_none()).cloned();
-        let servers = usable.iter().map(ToString::to_string).chain(others).take(MAX_NAMESERVERS);
+        Some(self.with_servers(usable.iter().map(ToString::to_string).chain(others).take(MAX_NAMESERVERS)))
+    }
+
+    fn with_servers(&self, servers: impl Iterator<Item = String>) -> String {
         let mut text: String = servers.map(|server| format!("nameserver {server}\n")).collect();
         for (key, values) in [("search", &self.search), ("options", &self.options)] {
             if !values.is_empty() {
                 text += &format!("{key} {}\n", values.join(" "));
             }
         }
-        Some(text)
+        text
     }
 }
 
@@ -122,16 +131,26 @@ mod tests {
 
     #[test]
     fn the_kubelet_gets_another_file_only_if_it_would_lose_a_resolver_that_pods_can_reach() {
-        let crowded = of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet();
+        let crowded = of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet(None);
         assert_eq!(crowded.unwrap(), "nameserver 192.0.2.1\nnameserver 2001:db8::1\nnameserver fe80::1%eth0\n");
         for sound in ["2001:db8::1 192.0.2.1", "192.0.2.1 192.0.2.2 192.0.2.3 192.0.2.4", "::1 ::2 ::3 ::4"] {
-            assert_eq!(of_servers(sound).for_kubelet(), None, "{sound}");
+            assert_eq!(of_servers(sound).for_kubelet(None), None, "{sound}");
         }
     }
 
     #[test]
+    fn a_pod_that_can_reach_no_resolver_of_the_host_falls_back_on_cluster_dns() {
+        let rewritten = |servers| of_servers(servers).for_kubelet(Some(Ipv4Addr::new(10, 96, 0, 10)));
+        assert_eq!(
+            rewritten("::1 127.0.0.1 ::3").unwrap(),
+            "nameserver ::1\nnameserver 127.0.0.1\nnameserver 10.96.0.10\n"
+        );
+        assert_eq!(rewritten("::1 192.0.2.1"), None);
+    }
+
+    #[test]
     fn what_the_kubelet_would_misread_is_rewritten() {
-        let rewritten = |more: &str| ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet();
+        let rewritten = |more: &str| ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet(None);
         assert_eq!(rewritten("nameserver\noptions edns0").unwrap(), "nameserver 192.0.2.1\noptions edns0\n");
         for search in ["domain a.test.", "search a.test \u{fffd}"] {
             assert_eq!(rewritten(search).unwrap(), "nameserver 192.0.2.1\nsearch a.test\n");

@@ -4,6 +4,7 @@ pub mod balancing;
 pub mod bridge;
 pub mod cni_config;
 pub mod dns;
+pub mod dns_relay;
 pub mod firewall;
 pub mod host_ports;
 pub mod overlay;

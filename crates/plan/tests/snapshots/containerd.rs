@@ -97,7 +97,7 @@ fn worker_with(assets: &AssetSet, yaml: &str, containerd: ContainerdFacts) -> Re
             can_lower_oom_score: true,
             owns_conntrack: true,
             resolv_conf: None,
-            rewritten_resolv_conf: None,
+            dns_settings: Default::default(),
             resolvers: Vec::new(),
             mtu: 1500,
             mtus: BTreeMap::new(),

@@ -27,6 +27,7 @@ use crate::{
     clients::cluster_store::StoreContext,
     components::supervisor::Supervisor,
     kubernetes::node_object,
+    network::dns_relay,
     node::{
         heartbeat,
         local::{Applied, Local},
@@ -74,6 +75,7 @@ impl Reconcilers {
         self.set_safeguard_inputs(local, supervisor, has_etcd);
         let metrics_port = node.generations.desired.config.cluster.agent.metrics_port;
         self.metrics.set_input(metrics_port.map(|port| (node.identity.address, port).into()));
+        self.dns_relay.set_input(dns_relay::Input::of(local));
         self.epochs.set_input(Some(if self.safeguards.may_heartbeat() { epoch::Input::of(local) } else { None }));
         let mounts = if has_left(local, supervisor) { Wanted::Unmounted } else { Wanted::Mounted };
         self.volume_mounts.set_input(Some(mounts));

@@ -49,7 +49,8 @@ use crate::{
     kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
     network::{
-        Network, cni_config::CniConfig, firewall::Firewall, overlay::Overlay, probe::NetworkProbe, routing::Routing,
+        Network, cni_config::CniConfig, dns_relay::DnsRelay, firewall::Firewall, overlay::Overlay, probe::NetworkProbe,
+        routing::Routing,
     },
     node::{
         assets::{Assets, Known},
@@ -109,6 +110,7 @@ pub struct Reconcilers {
     reach: Handle<ReachProbe>,
     routing: Handle<Routing>,
     metrics: Handle<Metrics>,
+    dns_relay: Handle<DnsRelay>,
     volume_mounts: Handle<VolumeMounts>,
     stale_leases: Handle<StaleLeases>,
     memory_reservation: Handle<MemoryReservationCheck>,
@@ -267,6 +269,7 @@ impl Reconcilers {
             reach: registry.start("control-plane-probe", NO_STAGE, Nothing, ReachProbe(clients())),
             routing: registry.start("routing", NO_STAGE, NodeCommands, Routing::default()),
             metrics: registry.start("metrics", NO_STAGE, Nothing, metrics),
+            dns_relay: registry.start("dns-relay", NO_STAGE, Nothing, DnsRelay),
             volume_mounts: registry.start("volume-mounts", NO_STAGE, Nothing, volume_mounts),
             stale_leases: registry.start("stale-leases", NO_STAGE, Nothing, StaleLeases(clients())),
             memory_reservation: registry.start(

@@ -1,6 +1,7 @@
 {{/* It uses only what every CoreDNS from 1.8 on accepts. With nowhere to forward to, forwarding would loop. */}}
 {{- define "corefile" -}}
-{{- $forwards := or .Values.upstreams .Values.resolvers -}}
+{{- $direct := or .Values.upstreams .Values.resolvers -}}
+{{- $forwards := or $direct .Values.relays -}}
 .:53 {
     errors
     health {
@@ -23,7 +24,7 @@
         fallthrough in-addr.arpa ip6.arpa
         {{- end }}
     }
-    {{- if $forwards }}
+    {{- if $direct }}
     forward . {{ .Values.upstreams | default (list "/etc/resolv.conf") | join " " }}
     {{- with .Values.tlsServerName }} {
         tls_servername {{ . }}
@@ -35,6 +36,11 @@
     }
     {{- end }}
     loop
+    {{- else if .Values.relays }}
+    {{- /* No `loop`: the relay ends one by itself, and the cluster's own names then still resolve. */}}
+    forward . {{ join " " .Values.relays }} {
+        policy sequential
+    }
     {{- end }}
     cache 30
     loadbalance

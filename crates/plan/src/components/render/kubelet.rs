@@ -7,7 +7,7 @@ use evenkeel_pki::CertificateAuthority;
 use serde_json::{Value, json};
 
 use super::{ClientEndpoint, Inputs, Probe, credentials, draft::Draft, host, reservations};
-use crate::kubernetes::node_object;
+use crate::{kubernetes::node_object, network::dns_relay};
 
 /// The default is under /usr, which can be read-only.
 pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
@@ -31,10 +31,11 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.path_flag("--kubeconfig", kubeconfig);
 
     let mut defaults = defaults(inputs);
-    if let Some(text) = &inputs.platform.rewritten_resolv_conf {
+    let relayed_by = dns_relay::is_possible(&inputs.config.cluster).then(|| inputs.ranges.dns_service());
+    if let Some(text) = inputs.platform.dns_settings.for_kubelet(relayed_by) {
         let path = inputs.layout.rendered().join("resolv.conf");
         defaults["resolvConf"] = path.to_string_lossy().into();
-        draft.out.private_file(path, text.clone());
+        draft.out.private_file(path, text);
     }
     reservations::add(draft, &mut defaults);
     let mut config = draft.merged(defaults, None);

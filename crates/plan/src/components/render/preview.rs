@@ -109,7 +109,7 @@ pub(super) fn with_placeholders<T>(
             can_lower_oom_score: true,
             owns_conntrack: true,
             resolv_conf: None,
-            rewritten_resolv_conf: None,
+            dns_settings: Default::default(),
             resolvers: Vec::new(),
             mtu: 1500,
             mtus: BTreeMap::new(),

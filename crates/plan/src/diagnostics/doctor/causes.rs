@@ -61,6 +61,10 @@ pub(super) enum Kind {
     Resolver,
     Namespace,
     PodsOnDeadNode,
+    /// Each as `NAMESPACE/NAME`.
+    PodsCannotStart(Vec<String>),
+    /// What a node says of a pod of its own.
+    StuckPod,
     Certificate,
     Voter(String),
     LowSpace,
@@ -114,7 +118,8 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
     let breaks_cluster = is_failure && cause.kind.affects_control_plane();
     let is_named = || effect.cause.split([' ', ',', ':', ';']).any(|word| word == at);
     match (&cause.kind, &effect.kind) {
-        (FullDisk, FailingDisk | LowSpace) | (FailingDisk, Preflight) => is_same_node,
+        (FullDisk, FailingDisk) => is_same_node && effect.cause.contains("is full"),
+        (FullDisk, LowSpace) | (FailingDisk, Preflight) => is_same_node,
         (StaleBackups, Background) => is_same_node && effect.cause.contains("backups"),
         (LostQuorum, Isolated | NoAnswer { is_voter: true } | EtcdAdvice) | (Isolated, NoAnswer { .. }) => true,
         (LostQuorum, Stopped(stopped)) => stopped.iter().any(|component| component.is_etcd()),
@@ -165,7 +170,8 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
         (Resolver, Resolver) => cause.cause == effect.cause,
         // A node whose agent answers is not dead, and its pods run again once its own fault is fixed.
         (NoAnswer { .. }, PodsOnDeadNode) => false,
-        (_, PodsOnDeadNode) => breaks_node,
+        (PodsCannotStart(pods), StuckPod) => pods.iter().any(|pod| effect.cause.contains(&format!("{pod} "))),
+        (_, PodsOnDeadNode | StuckPod) => breaks_node,
         (Clock, Certificate) => is_failure && is_same_node,
         (Certificate, Certificate) => cause.fix == effect.fix && (is_same_node || cause.cause == effect.cause),
         (_, Voter(voter)) => is_node_fault && at == voter,

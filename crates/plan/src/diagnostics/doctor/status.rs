@@ -7,7 +7,7 @@ use evenkeel_api::{
     status::{ComponentState, ComponentStatus, ConditionStatus, StageState, Status},
 };
 
-use super::{Kind, NodeSymptom, Topic, failure};
+use super::{Kind, NodeSymptom, Topic, failure, warning};
 use crate::{
     components::supervise::{Wait, needs},
     network::probe,
@@ -15,8 +15,8 @@ use crate::{
 };
 
 /// The conditions whose work needs nothing outside the node.
-const LOCAL_CONDITIONS: [&str; 8] =
-    ["files", "images", "network", "routing", "firewall", "image-archives", "housekeeping", PODS];
+const LOCAL_CONDITIONS: [&str; 7] =
+    ["files", "images", "network", "routing", "firewall", "image-archives", "housekeeping"];
 
 pub fn has_failing_disk(status: &Status) -> bool {
     status.failure_of(DISKS).is_some()
@@ -36,6 +36,15 @@ pub(super) fn judge(name: &str, status: &Status) -> Vec<NodeSymptom> {
     let failing: Vec<_> = failing.filter(|found| found.name != COMPONENTS && !is_of_addon(found, status)).collect();
     let is_explained = !symptoms.is_empty() || failing.iter().any(|condition| condition.stage.is_some());
     symptoms.extend(failing.iter().map(|condition| of_condition(name, condition)));
+    // These pods are held up by something of their own, so the node is healthy.
+    for why in status.warnings.iter().filter(|why| why.starts_with("the pod ")) {
+        let fix = if why.contains("finalizer") {
+            "start the controller that has set the finalizer; if it is gone for good, remove the finalizer from the pod"
+        } else {
+            "`evenkeel kubectl describe pod` has more"
+        };
+        symptoms.push(warning(Topic::Pod, why, fix).of(Kind::StuckPod));
+    }
     if status.awaits_cni {
         let fix = "install one, or set network.provider to vxlan";
         symptoms.push(failure(Topic::Addon, "it awaits a CNI", fix).of(Kind::AwaitsCni));
@@ -92,7 +101,7 @@ fn of_condition(name: &str, condition: &ConditionStatus) -> NodeSymptom {
     let why = condition.reason.as_deref().unwrap_or("no reason is known");
     let mut symptom = match condition.name.as_str() {
         DISKS => failure(Topic::Disk, why, fix_for_disk(why)).of(Kind::FailingDisk),
-        PODS => failure(Topic::Pod, why, see_log(name, "kubelet")).of(Kind::LocalCondition),
+        PODS => failure(Topic::Pod, why, see_log(name, "kubelet")).of(Kind::StuckPod),
         probe::CONDITION => failure(Topic::Network, why, probe::fix(why)).of(Kind::PodNetwork),
         other => {
             let kind = match condition.stage {
@@ -115,6 +124,8 @@ fn fix_for_disk(why: &str) -> &'static str {
         "delete some files there; `du --inodes -x DIRECTORY | sort -n` finds where they are"
     } else if why.contains("is full") {
         "free some space there, or enlarge the disk"
+    } else if why.contains("has not finished") {
+        "`dmesg` may show a device that hangs; `fsfreeze -u` thaws a file system that is frozen"
     } else {
         "`dmesg` may say why; check the disk and its file system, and mount it writable again"
     }

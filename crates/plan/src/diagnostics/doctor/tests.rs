@@ -304,3 +304,13 @@ fn silent_cluster_dns_is_a_failure_before_the_nodes_probe_says_so_and_no_second_
     fail(&mut status, "network-probe", Some("add-ons"), "pods get no answer from cluster DNS");
     assert_eq!(of(&status), ["failure network n1"]);
 }
+
+#[test]
+fn a_stuck_pod_explains_no_other_fault_and_one_with_a_finalizer_is_a_warning() {
+    let n1 = with_status("n1", |status| {
+        fail(status, "pods", Some("core"), "the pod a/b is stuck in Terminating");
+        fail(status, "overlay", Some("core"), "no device");
+        status.warnings.push("the pod a/c waits for the finalizer a.test/hold".into());
+    });
+    assert_eq!(judged(&[n1]), ["failure component n1", "failure pod n1", "warning pod n1"]);
+}

@@ -23,7 +23,8 @@ pub fn address(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             "give the host that address again, or set another `address` in its Node document",
         ));
     }
-    if facts.resolvers.is_empty() {
+    let can_relay = facts.names_resolver && needs.runs_pod_network();
+    if facts.resolvers.is_empty() && !can_relay {
         findings.push(Finding::warning(
             NO_POD_RESOLVER,
             "add an IPv4 nameserver that is not on loopback to /etc/resolv.conf",

@@ -11,8 +11,8 @@ pub mod views;
 
 use std::collections::BTreeMap;
 
-pub use self::pods::VOLUME_EVENTS;
 pub(super) use self::pods::on_dead_nodes as pods_on_dead_nodes;
+pub use self::pods::tells_of_volumes;
 use self::{
     dry_runs::Refusal,
     views::{

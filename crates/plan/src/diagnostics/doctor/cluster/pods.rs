@@ -14,7 +14,16 @@ use crate::{
 /// In seconds. A chart may create a pod a moment before what it needs.
 const STARTS_WITHIN: i64 = 15;
 /// The Events that say why a pod, or a claim, has no volume.
-pub const VOLUME_EVENTS: [&str; 4] = ["FailedMount", "FailedAttachVolume", "FailedMapVolume", "ProvisioningFailed"];
+const VOLUME_EVENTS: [&str; 4] = ["FailedMount", "FailedAttachVolume", "FailedMapVolume", "ProvisioningFailed"];
+
+/// The Events that come only once a pod has all its volumes.
+const LATER_EVENTS: [&str; 3] = ["Pulling", "Pulled", "FailedCreatePodSandBox"];
+/// In seconds. The kubelet retries within two minutes, and records a repeated Event at least every five.
+const EVENT_REPEATS_WITHIN: i64 = 600;
+
+pub fn tells_of_volumes(event: &Event) -> bool {
+    VOLUME_EVENTS.iter().chain(&LATER_EVENTS).any(|reason| event.reason == *reason)
+}
 
 fn has_finished(pod: &Pod) -> bool {
     matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")
@@ -62,6 +71,7 @@ pub(super) fn that_cannot_start(objects: &ClusterObjects) -> Vec<NodeSymptom> {
     }
     let with_pods = |(obstacle, pods): (NodeSymptom, Vec<&Pod>)| NodeSymptom {
         cause: format!("{} cannot start: {}", names(&pods), obstacle.cause),
+        kind: Kind::PodsCannotStart(pods.iter().map(|pod| pod.metadata.full_name()).collect()),
         ..obstacle
     };
     stuck.into_values().map(with_pods).collect()
@@ -93,15 +103,14 @@ struct Lookup<'a> {
     objects: &'a ClusterObjects,
     /// By `NAMESPACE/NAME`.
     claims: HashMap<String, &'a Claim>,
-    /// The latest of [`VOLUME_EVENTS`], by the UID of its object.
+    /// The latest that [`tells_of_volumes`], by the UID of its object.
     events: HashMap<&'a str, &'a Event>,
 }
 
 impl<'a> Lookup<'a> {
     fn of(objects: &'a ClusterObjects) -> Self {
-        let mut events: Vec<_> =
-            objects.events.iter().filter(|event| VOLUME_EVENTS.contains(&&*event.reason)).collect();
-        events.sort_by_key(|event| &event.last_timestamp);
+        let mut events: Vec<_> = objects.events.iter().collect();
+        events.sort_by_key(|event| (&event.last_timestamp, LATER_EVENTS.contains(&&*event.reason)));
         Self {
             objects,
             claims: objects.claims.iter().map(|claim| (claim.metadata.full_name(), claim)).collect(),
@@ -173,7 +182,10 @@ impl<'a> Lookup<'a> {
     }
 
     fn failed_mount(&self, pod: &Pod) -> Option<NodeSymptom> {
-        let message = &self.events.get(pod.metadata.uid.as_str())?.message;
+        let Event { reason, message, last_timestamp, .. } = self.events.get(pod.metadata.uid.as_str())?;
+        if !VOLUME_EVENTS.contains(&reason.as_str()) || self.objects.age(Some(last_timestamp)) > EVENT_REPEATS_WITHIN {
+            return None;
+        }
         let describe = format!("`evenkeel kubectl -n {} describe pod {}` has more", namespace(pod), pod.metadata.name);
         let fix = if message.contains("does not exist") || message.contains("type check failed") {
             format!(

@@ -180,6 +180,9 @@ fn a_pod_is_named_with_what_its_volume_lacks() {
     assert_only(&objects, Severity::Failure, &["/a does not exist", "put that path back"]);
 
     // The Event outlasts its cause.
+    objects.events.push(read(&json!({"involvedObject": {"uid": "1"}, "reason": "Pulling"})));
+    assert_eq!(findings(&objects), []);
+    objects.events.pop();
     let mut mounted = waiting_pod("n2");
     mounted["status"] = json!({"conditions": [{"type": "PodReadyToStartContainers", "status": "True"}]});
     objects.pods = one(mounted);

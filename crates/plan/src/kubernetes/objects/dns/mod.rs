@@ -4,13 +4,13 @@ pub mod rebalance;
 #[cfg(test)]
 mod tests;
 
-use evenkeel_api::membership::{JOINING_TAINT, Membership, Phase};
+use evenkeel_api::membership::{JOINING_TAINT, Member, Membership, Phase};
 use evenkeel_config::{Cluster, Component, Taint};
 use serde_json::{Map, Value, json};
 
 use crate::{
     kubernetes::views::{self, Deployment, Pod, PodSpec, Schedulability, SchedulabilityByNode, Toleration},
-    network::ranges::Ranges,
+    network::{dns_relay, ranges::Ranges},
 };
 
 /// On each of its pods.
@@ -28,7 +28,8 @@ const MAX_RESOLVERS: usize = 3;
 
 /// The chart's values. They follow the longest-serving controller, so that other nodes come and go without an upgrade.
 pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option<Map<String, Value>> {
-    let profile = &membership.controllers().into_iter().find(|member| member.phase.serves())?.profile;
+    let serving: Vec<_> = membership.controllers().into_iter().filter(|member| member.phase.serves()).collect();
+    let profile = &serving.first()?.profile;
     // The operator may have told every kubelet where the resolvers are listed.
     let uses_nodes_resolvers = cluster
         .components
@@ -37,7 +38,7 @@ pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option
     let address = Ranges::of(&cluster.network).ok()?.dns_service();
     // A host may list cluster DNS itself, and forwarding there would loop.
     let resolvers = profile.resolvers.iter().filter(|resolver| **resolver != address);
-    let values = json!({
+    let mut values = json!({
         "image": image,
         "clusterIP": address,
         "clusterDomain": cluster.network.cluster_domain,
@@ -46,6 +47,11 @@ pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option
         // A cluster whose only node is tainted still needs DNS.
         "clusterTolerations": tolerations(&profile.taints),
     });
+    // Only the relays follow the other controllers, so that outside names resolve while the first is down.
+    let relay = |member: &&Member| dns_relay::address(cluster, &member.profile.resolvers, address, member.pod_subnet);
+    if !uses_nodes_resolvers && serving.first().and_then(relay).is_some() {
+        values["relays"] = json!(Vec::from_iter(serving.iter().filter_map(relay).take(MAX_RESOLVERS)));
+    }
     values.as_object().cloned()
 }
 

@@ -17,10 +17,23 @@ fn node(taint: Option<&str>) -> Schedulability {
 #[test]
 fn other_nodes_come_and_go_without_a_rollout() {
     let mut world = World::with_voters(2);
+    for name in ["n1", "n2"] {
+        world.member(name).profile.resolvers.push([192, 0, 2, 53].into());
+    }
     let before = deployment(&world);
     world.add(3, Role::Controller, Phase::Member).profile.resolvers.push([192, 0, 2, 1].into());
     world.membership.members.remove("n1");
     assert_eq!(deployment(&world), before);
+}
+
+#[test]
+fn it_asks_the_controllers_relays_only_if_the_first_has_no_resolver_for_pods() {
+    let mut world = World::with_voters(3);
+    let relays = |world: &World| deployment(world)["values"]["relays"].as_array().map(Vec::len);
+    world.member("n2").profile.resolvers.push([192, 0, 2, 53].into());
+    assert_eq!(relays(&world), Some(2));
+    world.member("n1").profile.resolvers.push([192, 0, 2, 53].into());
+    assert_eq!(relays(&world), None);
 }
 
 #[test]
