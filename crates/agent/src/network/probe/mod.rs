@@ -17,12 +17,15 @@ use axum::Router;
 use evenkeel_api::network_probe::ProbeEndpoint;
 use evenkeel_host::probe::{Attached, Attachment};
 use evenkeel_pki::NodeKey;
-use evenkeel_plan::network::{
-    overlay::Overlay,
-    probe::{
-        self, INTERVAL,
-        faults::{self, DnsTarget, PathVerdict},
-        peers::{ProbedNodes, Rotation},
+use evenkeel_plan::{
+    kubernetes::node_object::is_unreachable,
+    network::{
+        overlay::Overlay,
+        probe::{
+            self, INTERVAL,
+            faults::{self, DnsTarget, PathVerdict},
+            peers::{ProbedNodes, Rotation},
+        },
     },
 };
 use futures::future::{OptionFuture, join_all};
@@ -81,7 +84,8 @@ impl Identity {
         let cache = nodes.borrow();
         let NodeCache { announcements, schedulability, .. } = cache.as_ref().ok()?;
         let announcements = announcements.all();
-        Some(look(&ProbedNodes { announcements, schedulability, own_name: &self.name, overlay: &self.overlay }))
+        let is_off = |name: &str| schedulability.get(name).is_some_and(is_unreachable);
+        Some(look(&ProbedNodes { announcements, is_off: &is_off, own_name: &self.name, overlay: &self.overlay }))
     }
 }
 

@@ -28,6 +28,11 @@ pub fn registered(node: &Node, has_cluster_dns: bool, dns_is_available: bool) ->
     Registered { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available, has_cluster_dns }
 }
 
+/// Whether Kubernetes has lost contact with the node's kubelet.
+pub fn is_unreachable(node: &views::Schedulability) -> bool {
+    node.taints.iter().any(|taint| taint.key == "node.kubernetes.io/unreachable")
+}
+
 pub fn is_registered(node: &Node) -> bool {
     node.metadata.labels.contains_key(HOSTNAME_LABEL)
 }

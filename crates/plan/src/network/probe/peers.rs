@@ -9,17 +9,13 @@ use evenkeel_api::network_probe::ProbeEndpoint;
 use serde_json::{Value, json};
 
 use super::faults::PathVerdict;
-use crate::{
-    kubernetes::views::SchedulabilityByNode,
-    network::{
-        overlay::{Overlay, can_be_a_host},
-        peers::Announcements,
-    },
+use crate::network::{
+    overlay::{Overlay, can_be_a_host},
+    peers::Announcements,
 };
 
 /// Holds a [`ProbeEndpoint`]. A node with an older evenkeel has none.
 pub const ANNOTATION: &str = "evenkeel/network-probe";
-const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 /// How many nodes are tried at once, when none is known to work. Some may be off.
 const TRIED_AT_ONCE: usize = 3;
 
@@ -34,7 +30,8 @@ pub struct ProbedPeer {
 /// The cluster's Nodes, as one of them sees them.
 pub struct ProbedNodes<'a> {
     pub announcements: &'a Announcements,
-    pub schedulability: &'a SchedulabilityByNode,
+    /// Whether Kubernetes has lost contact with the node of that name.
+    pub is_off: &'a dyn Fn(&str) -> bool,
     pub own_name: &'a str,
     pub overlay: &'a Overlay,
 }
@@ -66,12 +63,7 @@ impl ProbedNodes<'_> {
     fn after<'s>(&'s self, name: &str) -> impl Iterator<Item = ProbedPeer> + 's {
         let later = self.announcements.range::<str, _>((Excluded(name), Unbounded));
         let earlier = self.announcements.range::<str, _>((Unbounded, Included(name)));
-        later.chain(earlier).filter(|(name, _)| !self.is_off(name)).filter_map(|(name, _)| self.peer(name))
-    }
-
-    fn is_off(&self, name: &str) -> bool {
-        let mut taints = self.schedulability.get(name).into_iter().flat_map(|node| &node.taints);
-        taints.any(|taint| taint.key == UNREACHABLE_TAINT)
+        later.chain(earlier).filter(|(name, _)| !(self.is_off)(name)).filter_map(|(name, _)| self.peer(name))
     }
 }
 
@@ -117,7 +109,6 @@ mod tests {
     use super::*;
     use crate::{
         host::mac::Mac,
-        kubernetes::views::{Node, tests::view},
         network::{
             overlay::tests::overlay,
             peers::{Announcement, tests::announcement_of},
@@ -146,9 +137,8 @@ mod tests {
     }
 
     fn seen_by_n1<T>(announcements: &Announcements, off: &[&str], look: impl FnOnce(&ProbedNodes) -> T) -> T {
-        let tainted = view::<Node>(&json!({"spec": {"taints": [{"key": UNREACHABLE_TAINT}]}})).schedulability();
-        let schedulability = off.iter().map(|name| (name.to_string(), tainted.clone())).collect();
-        look(&ProbedNodes { announcements, schedulability: &schedulability, own_name: "n1", overlay: &overlay() })
+        let is_off = |name: &str| off.contains(&name);
+        look(&ProbedNodes { announcements, is_off: &is_off, own_name: "n1", overlay: &overlay() })
     }
 
     fn round(rotation: &mut Rotation, nodes: &ProbedNodes, verdict: impl Fn(&str) -> PathVerdict) -> Vec<String> {
