@@ -49,6 +49,7 @@ fn faults_of_disks_and_the_runtime_are_repaired_or_reported() {
         runtime_files::a_damaged_database_of_containerd_is_rebuilt,
         runtime_files::the_cpu_managers_policy_can_be_changed_and_changed_back,
         health::a_read_only_disk_and_then_an_unknown_pod_are_reported,
+        health::restarts_for_renewed_certificates_are_neither_wrong_nor_down,
         // It leaves its flags in the config.
         health::a_rollouts_restarts_are_neither_wrong_nor_down,
     );

@@ -154,16 +154,28 @@ pub fn coredns_is_spread_again_after_a_drain_with_no_gap(cluster: &Cluster) {
 
 /// It leaves its settings in place, since undoing them would be the same rollout again.
 pub fn a_rollouts_restarts_are_neither_wrong_nor_down(cluster: &Cluster) {
+    shows_as_planned(cluster, &[1, 2], || {
+        cluster.node(1).roll_out("components: {kube-apiserver: {args: {--v: 1}}, kubelet: {args: {--v: 1}}}");
+    });
+}
+
+pub fn restarts_for_renewed_certificates_are_neither_wrong_nor_down(cluster: &Cluster) {
+    shows_as_planned(cluster, &[1], || _ = cluster.node(1).sh("evenkeel certs renew"));
+}
+
+/// Watches on both nodes while `cause` restarts components on those of `restarting`.
+#[track_caller]
+fn shows_as_planned(cluster: &Cluster, restarting: &[usize], cause: impl FnOnce()) {
     let watches = [1, 2].map(|number| cluster.node(number).start("evenkeel status --watch"));
     for watch in &watches {
         await_output(watch, "nothing is known to be wrong");
     }
     let before = watches.each_ref().map(|watch| watch.stdout().len());
-    cluster.node(1).roll_out("components: {kube-apiserver: {args: {--v: 1}}, kubelet: {args: {--v: 1}}}");
+    cause();
     servers::await_sound(cluster);
     for (number, (watch, before)) in (1..).zip(watches.iter().zip(before)) {
         let pages = watch.stdout().split_off(before);
-        assert!(pages.contains(&format!("changing    n{number}: ")), "{pages}");
+        assert!(!restarting.contains(&number) || pages.contains(&format!("changing    n{number}: ")), "{pages}");
         assert!(!pages.contains("WRONG") && !pages.contains("DOWN"), "{pages}");
     }
 }

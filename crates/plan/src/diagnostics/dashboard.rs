@@ -32,6 +32,8 @@ pub struct DashboardData {
     pub dates: Option<Dates>,
     /// The nodes that are applying a change, or have just done so.
     pub changing: BTreeSet<String>,
+    /// The nodes that were healthy a moment ago. A restart that explains their state may not be known yet.
+    pub lately_healthy: BTreeSet<String>,
     /// This node's agent is handing over to a new evenkeel.
     pub agent_restarts: bool,
 }
@@ -78,7 +80,7 @@ enum Severity {
     Wrong,
     /// Its node is applying a change.
     Changing,
-    /// A controller's change explains it.
+    /// A controller's change explains it, or may be about to.
     Waiting,
 }
 
@@ -104,9 +106,10 @@ impl DashboardData {
     /// `is_transient`: a planned restart could explain it. `node` is absent for what is the whole cluster's.
     fn severity(&self, node: Option<&str>, is_transient: bool) -> Severity {
         let is_changing_controller = |row: &Row| row.role == Role::Controller && self.changing.contains(&row.name);
+        let is_new = node.is_some_and(|node| self.lately_healthy.contains(node));
         if is_transient && node.is_some_and(|node| self.changing.contains(node)) {
             Severity::Changing
-        } else if is_transient && self.nodes.iter().any(is_changing_controller) {
+        } else if is_transient && (is_new || self.nodes.iter().any(is_changing_controller)) {
             Severity::Waiting
         } else {
             Severity::Wrong
@@ -424,6 +427,14 @@ mod tests {
         assert!(lines.contains(&"workers     n2 waiting".into()) && !lines.concat().contains("DOWN"), "{lines:#?}");
         data.changing.clear();
         assert_eq!(page(&status, &data).iter().filter(|line| line.starts_with("WRONG")).count(), 5);
+    }
+
+    #[test]
+    fn a_node_that_reacts_before_the_restart_is_known_waits_and_is_wrong_only_if_that_lasts() {
+        let status = Status { healthy: false, ..healthy() };
+        let just_now = DashboardData { lately_healthy: ["n1".into()].into(), ..DashboardData::default() };
+        assert_eq!(page(&status, &just_now)[..2], [ALL_IS_WELL, "waiting     n1: it is not verified"]);
+        assert_eq!(page(&status, &DashboardData::default())[0], "WRONG       n1: it is not verified");
     }
 
     #[test]

@@ -13,12 +13,17 @@ use evenkeel_api::{
 use evenkeel_config::Component;
 
 use crate::{
-    components::leader_election::ELECTED,
+    components::{
+        leader_election::ELECTED,
+        supervise::{ComponentStep, Stop},
+    },
+    network::probe,
     node::conditions::{DISKS, PODS},
 };
 
-/// Other nodes and the add-ons take a moment to notice that a controller is back, and the next turn to begin.
-pub const SETTLES_WITHIN: Duration = Duration::from_secs(10);
+/// How long before and after a restart its effects can show. Nodes react when a rollout begins, and news of a
+/// controller's restart can take this long, since asking the cluster must first time out.
+pub const SETTLES_WITHIN: Duration = Duration::from_secs(15);
 
 /// It is this node's turn in a rollout to restart what has changed.
 pub fn has_turn(member: &Member) -> bool {
@@ -26,9 +31,14 @@ pub fn has_turn(member: &Member) -> bool {
     !progress.is_away && progress.turn.is_some_and(|turn| turn.is_change && turn.stage == Stage::Changing)
 }
 
+/// For new settings, a renewed certificate or a command, and not for a failure.
+pub fn is_planned_restart(step: &ComponentStep) -> bool {
+    matches!(step, ComponentStep::Stop(Stop::Outdated | Stop::Asked))
+}
+
 /// Whether a planned restart, on this node or on another, could explain all that is wrong with this one.
 pub fn is_transient(status: &Status, is_changing: bool) -> bool {
-    let has_own_fault = status.failure_of(DISKS).is_some() || status.failure_of(PODS).is_some();
+    let has_own_fault = [DISKS, PODS, probe::CONDITION].iter().any(|name| status.failure_of(name).is_some());
     !has_own_fault
         && status.stages.iter().all(|stage| stage.state != StageState::Failed)
         && status.components.iter().all(|component| component.healthy || is_explained(component, is_changing))
@@ -45,11 +55,11 @@ pub fn is_explained(component: &ComponentStatus, is_changing: bool) -> bool {
     }
 }
 
-/// When each node was last seen to be changing, by the caller's monotonic clock.
+/// When each node was last seen in some state, by the caller's monotonic clock.
 #[derive(Default)]
-pub struct RecentChanges(BTreeMap<String, Duration>);
+pub struct RecentNodes(BTreeMap<String, Duration>);
 
-impl RecentChanges {
+impl RecentNodes {
     pub fn note(&mut self, node: &str, now: Duration) {
         self.0.insert(node.into(), now);
     }
@@ -81,7 +91,7 @@ mod tests {
 
     #[test]
     fn a_change_explains_nothing_for_long_after_it() {
-        let mut changes = RecentChanges::default();
+        let mut changes = RecentNodes::default();
         changes.note("n1", Duration::ZERO);
         assert_eq!([SETTLES_WITHIN / 2, SETTLES_WITHIN].map(|now| changes.nodes(now).len()), [1, 0]);
     }

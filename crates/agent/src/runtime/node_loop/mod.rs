@@ -27,6 +27,7 @@ use evenkeel_plan::{
         render::ProcessSpec,
         supervise::{self, ComponentStep, ObservedComponent},
     },
+    diagnostics::planned_restarts,
     membership::join_state,
     node::{
         conditions::Conditions,
@@ -69,6 +70,8 @@ pub struct NodeLoop {
     unconfirmed: Option<(u64, Instant)>,
     /// The serial of the desired generation, and since when it is that.
     desired: (u64, Instant),
+    /// When a planned restart began, until the node works again.
+    restarting_since: Option<Instant>,
     /// Since when a healthy kubelet has had no Node.
     unregistered_since: Instant,
     /// The last delivery of keys that a refresh was requested for.
@@ -97,6 +100,7 @@ impl NodeLoop {
             schedule: Schedule::default(),
             ignored_fields: Vec::new(),
             unconfirmed: None,
+            restarting_since: None,
             unregistered_since: Instant::now(),
             key_deliveries: 0,
         })
@@ -206,6 +210,9 @@ impl NodeLoop {
         }
         let rolls_back = failure.is_some() && self.local.node.generations.is_unconfirmed();
         if !self.schedule.awaits_refresh() && !rolls_back {
+            if steps.values().any(planned_restarts::is_planned_restart) {
+                self.restarting_since.get_or_insert_with(Instant::now);
+            }
             failure = failure.or(self.take_steps(&steps));
         }
 
@@ -223,6 +230,7 @@ impl NodeLoop {
         let mut status = self.status(&progress, &conditions, components, &verification);
         let failure = failure.or_else(|| self.overdue_change(&status));
         let works = conditions.allow_confirmation();
+        self.restarting_since.take_if(|_| works);
         self.confirm_or_roll_back(&mut status, works, failure.as_ref());
 
         // Report to the cluster, and to the waiting commands.

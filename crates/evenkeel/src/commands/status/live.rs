@@ -17,7 +17,7 @@ use evenkeel_api::{
 use evenkeel_plan::diagnostics::{
     dashboard::{self, DashboardData, Row},
     overview,
-    planned_restarts::{RecentChanges, SETTLES_WITHIN},
+    planned_restarts::{RecentNodes, SETTLES_WITHIN},
 };
 
 use super::{CLUSTER_ANSWERS_WITHIN, REFRESH_EVERY, keep_asking};
@@ -46,7 +46,8 @@ pub fn run(is_local: bool) -> Outcome {
     let mut status = None;
     let began = Instant::now();
     let mut answered_at = began;
-    let mut changes = RecentChanges::default();
+    let mut changes = RecentNodes::default();
+    let mut healthy = RecentNodes::default();
     while !output::stdout_is_closed() {
         connection = connection.or_else(|| session::watch().ok());
         match connection.as_mut().map(|connection| connection.next(REFRESH_EVERY)) {
@@ -65,6 +66,7 @@ pub fn run(is_local: bool) -> Outcome {
         if let Some(data) = &mut data {
             let may_hand_over = status.is_none() && answered_at.elapsed() < SETTLES_WITHIN;
             mark_planned_restarts(data, status.as_ref(), may_hand_over, &mut changes, began.elapsed());
+            mark_lately_healthy(data, status.as_ref(), &mut healthy, began.elapsed());
         }
         let size = terminal.size_checked().map(|(rows, columns)| (usize::from(rows), usize::from(columns)));
         let (rows, columns) = size.unwrap_or((usize::MAX, PLAIN_WIDTH));
@@ -82,7 +84,7 @@ fn mark_planned_restarts(
     data: &mut DashboardData,
     status: Option<&Status>,
     may_hand_over: bool,
-    changes: &mut RecentChanges,
+    changes: &mut RecentNodes,
     now: Duration,
 ) {
     for row in data.nodes.iter().filter(|row| row.changing) {
@@ -100,6 +102,18 @@ fn mark_planned_restarts(
         data.agent_restarts = changes.nodes(now).contains(&node.identity.name);
     }
     data.changing = changes.nodes(now);
+}
+
+fn mark_lately_healthy(data: &mut DashboardData, status: Option<&Status>, healthy: &mut RecentNodes, now: Duration) {
+    // This node's own status is newer than its row.
+    let others = data.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name));
+    for row in others.filter(|row| row.fault.is_none()) {
+        healthy.note(&row.name, now);
+    }
+    if let Some(status) = status.filter(|status| status.healthy) {
+        healthy.note(&status.node.name, now);
+    }
+    data.lately_healthy = healthy.nodes(now);
 }
 
 /// Until the cluster has answered, only a fault of this node is worth showing: "nothing is wrong" would be a guess.
