@@ -34,4 +34,7 @@ pub struct Registered {
     /// The CoreDNS add-on is enabled, which a worker's config does not say. An older controller does not say it either.
     #[serde(default)]
     pub has_cluster_dns: bool,
+    /// What the kubelet is short of, and which new pods it refuses for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pressure: Option<String>,
 }

@@ -4,7 +4,7 @@ use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
 
 use evenkeel_plan::node::disks::{self, Capacity, Depth, DiskFault};
 use rustix::{
-    fs::{Mode, OFlags, open, removexattr, statvfs},
+    fs::{Mode, OFlags, StatVfsMountFlags, open, removexattr, statvfs},
     io::Errno,
 };
 
@@ -35,6 +35,10 @@ pub fn test(directory: &Path, depth: Depth) -> Option<DiskFault> {
         None | Some(Errno::ACCESS | Errno::NOENT | Errno::MFILE | Errno::NFILE | Errno::NOMEM) => shortage(directory),
         Some(errno) => Some(DiskFault::Fails(errno.to_string())),
     }
+}
+
+pub fn is_noexec(directory: &Path) -> bool {
+    statvfs(directory).is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 fn write_unnamed_file(directory: &Path) -> io::Result<()> {

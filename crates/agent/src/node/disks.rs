@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, os::unix::fs::MetadataExt, path::PathBuf, time:
 
 use anyhow::anyhow;
 use evenkeel_api::layout::Layout;
-use evenkeel_host::{disks::test, volumes};
+use evenkeel_host::{
+    disks::{is_noexec, test},
+    volumes,
+};
 use evenkeel_plan::node::disks::{self, Depth, DiskFault, HANGS_AFTER};
 use tokio::{
     sync::watch,
@@ -88,6 +91,12 @@ impl Disks {
                 };
                 if let Some(fault) = test(&directory, depth) {
                     return Some((directory, fault));
+                }
+            }
+            for directory in disks::directories_of_binaries(&layout) {
+                tested.send_replace(directory.clone());
+                if is_noexec(&directory) {
+                    return Some((directory, DiskFault::NoExec));
                 }
             }
             None

@@ -18,7 +18,7 @@ use crate::{
         supervise::{ComponentStep, Stop},
     },
     network::probe,
-    node::conditions::{DISKS, PODS},
+    node::conditions::{DISKS, PODS, PRESSURE},
 };
 
 /// How long before and after a restart its effects can show. Nodes react when a rollout begins, and news of a
@@ -38,7 +38,7 @@ pub fn is_planned_restart(step: &ComponentStep) -> bool {
 
 /// Whether a planned restart, on this node or on another, could explain all that is wrong with this one.
 pub fn is_transient(status: &Status, is_changing: bool) -> bool {
-    let has_own_fault = [DISKS, PODS, probe::CONDITION].iter().any(|name| status.failure_of(name).is_some());
+    let has_own_fault = [DISKS, PODS, PRESSURE, probe::CONDITION].iter().any(|name| status.failure_of(name).is_some());
     !has_own_fault
         && status.stages.iter().all(|stage| stage.state != StageState::Failed)
         && status.components.iter().all(|component| component.healthy || is_explained(component, is_changing))

@@ -13,6 +13,8 @@ pub const MEMBERSHIP: &str = "membership";
 pub const DISKS: &str = "disks";
 /// The condition that none of the node's pods is stuck.
 pub const PODS: &str = "pods";
+/// The condition that the kubelet is short of neither disk space, memory nor PIDs.
+pub const PRESSURE: &str = "pressure";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StageName {

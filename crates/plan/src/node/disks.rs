@@ -25,6 +25,11 @@ pub fn directories(layout: &Layout, others: impl IntoIterator<Item = PathBuf>) -
     all
 }
 
+/// containerd's directory is not among them: a container's overlay does not inherit `noexec` from its layers.
+pub fn directories_of_binaries(layout: &Layout) -> [PathBuf; 2] {
+    [layout.store(), layout::CNI_BIN.into()]
+}
+
 /// How far down a test goes. The deeper, the more it finds, and the more it costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
@@ -42,6 +47,7 @@ pub enum DiskFault {
     NoInodes,
     Full,
     Hangs,
+    NoExec,
     /// With the kernel's error.
     Fails(String),
 }
@@ -54,6 +60,7 @@ impl DiskFault {
             Self::NoInodes => "has no inodes left".into(),
             Self::Full => "is full".into(),
             Self::Hangs => format!("has not finished a write for {} s", HANGS_AFTER.as_secs()),
+            Self::NoExec => "is mounted noexec, so its binaries cannot run".into(),
             Self::Fails(error) => format!("fails writes: {error}"),
         };
         format!("the disk of {} {what}", directory.display())

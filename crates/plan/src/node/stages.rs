@@ -137,6 +137,7 @@ mod tests {
             imports: Progress::Pending,
             network: Progress::Done(()),
             node_object: Progress::Done(Some(Registered {
+                pressure: None,
                 readiness,
                 pod_subnet: None,
                 dns_is_available,

@@ -26,7 +26,7 @@ fn of_the_cni() -> Vec<Fault> {
         .quick(),
         Fault::reported(
             "the CNI plugins' mount is noexec",
-            &["cannot get a sandbox"],
+            &["/opt/cni/bin is mounted noexec"],
             then(script("mount --bind -o noexec /opt/cni/bin /opt/cni/bin"), new_pod_on_n2()),
             then(script("umount --lazy /opt/cni/bin"), kubectl("delete pod waiting --wait=false")),
         ),

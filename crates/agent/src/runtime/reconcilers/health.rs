@@ -1,4 +1,4 @@
-//! Inputs of the reconcilers that keep measuring the node's disks and pods.
+//! Inputs of the reconcilers that keep measuring the node's disks, pressure and pods.
 
 use evenkeel_api::{node_object::Readiness, status::Progress};
 use evenkeel_config::Component;
@@ -10,6 +10,11 @@ use crate::{components::supervisor::Supervisor, node::local::Local};
 impl Reconcilers {
     pub fn set_health_inputs(&self, local: &Local, supervisor: &Supervisor, node: &NodeProgress) {
         self.disks.set_input(Some((local.layout.clone(), local.etcd_directories().into_values().collect())));
+
+        self.pressure.set(match node.registered() {
+            Some(node) => node.pressure.clone().map_or(Progress::Done(()), Progress::Retrying),
+            None => Progress::Pending,
+        });
 
         // On a node that is not Ready, or lacks one of these processes, stuck pods are only a symptom.
         let is_ready = node.registered().is_some_and(|node| node.readiness == Readiness::Ready);

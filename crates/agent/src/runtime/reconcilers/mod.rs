@@ -18,7 +18,7 @@ use evenkeel_config::Component;
 use evenkeel_plan::{
     etcd::health::Finding,
     network::probe,
-    node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, StageName},
+    node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, PRESSURE, StageName},
 };
 use tokio::sync::watch;
 
@@ -98,6 +98,7 @@ pub struct Reconcilers {
     record: Handle<Record>,
     archives: Handle<Archives>,
     housekeeping: Handle<Housekeeping>,
+    pressure: ConditionHandle,
     stuck_pods: Handle<StuckPods>,
     objects: Handle<Objects>,
     required_content: Handle<RequiredContent>,
@@ -250,6 +251,7 @@ impl Reconcilers {
             record: registry.start("record", CORE.fails_change(), NodeCommands, Record(clients())),
             archives: registry.start("image-archives", CORE, NodeCommands, Archives::new(clients())),
             housekeeping: registry.start("housekeeping", CORE, NodeCommands, Housekeeping),
+            pressure: registry.condition(PRESSURE, HEALTH),
             stuck_pods: registry.start(PODS, HEALTH, Nothing, StuckPods(clients())),
             objects: registry.start(
                 "objects",

@@ -11,7 +11,7 @@ use super::{Kind, NodeSymptom, Topic, failure, warning};
 use crate::{
     components::supervise::{Wait, needs},
     network::probe,
-    node::conditions::{COMPONENTS, DISKS, PODS},
+    node::conditions::{COMPONENTS, DISKS, PODS, PRESSURE},
 };
 
 /// The conditions whose work needs nothing outside the node.
@@ -101,6 +101,10 @@ fn of_condition(name: &str, condition: &ConditionStatus) -> NodeSymptom {
     let why = condition.reason.as_deref().unwrap_or("no reason is known");
     let mut symptom = match condition.name.as_str() {
         DISKS => failure(Topic::Disk, why, fix_for_disk(why)).of(Kind::FailingDisk),
+        PRESSURE => {
+            let fix = format!("free some of it; `evenkeel kubectl describe node {name}` shows the evictions");
+            failure(Topic::Host, why, fix).of(Kind::Condition)
+        }
         PODS => failure(Topic::Pod, why, see_log(name, "kubelet")).of(Kind::StuckPod),
         probe::CONDITION => failure(Topic::Network, why, probe::fix(why)).of(Kind::PodNetwork),
         other => {
@@ -124,6 +128,8 @@ fn fix_for_disk(why: &str) -> &'static str {
         "delete some files there; `du --inodes -x DIRECTORY | sort -n` finds where they are"
     } else if why.contains("is full") {
         "free some space there, or enlarge the disk"
+    } else if why.contains("noexec") {
+        "`findmnt -T DIRECTORY` names the mount; run `mount -o remount,exec` on it, and change /etc/fstab"
     } else if why.contains("has not finished") {
         "`dmesg` may show a device that hangs; `fsfreeze -u` thaws a file system that is frozen"
     } else {

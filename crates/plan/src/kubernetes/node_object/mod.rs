@@ -25,7 +25,13 @@ pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 
 pub fn registered(node: &Node, has_cluster_dns: bool, dns_is_available: bool) -> Registered {
-    Registered { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available, has_cluster_dns }
+    Registered {
+        readiness: readiness(node),
+        pod_subnet: pod_subnet(node),
+        dns_is_available,
+        has_cluster_dns,
+        pressure: pressure(node),
+    }
 }
 
 /// Whether Kubernetes has lost contact with the node's kubelet.
@@ -80,6 +86,18 @@ pub fn taint(taint: &Taint) -> Value {
     json!(views::Taint::from(taint))
 }
 
+/// The kubelet refuses pods for as long as it reports the condition, which is a little longer than the shortage lasts.
+fn pressure(node: &Node) -> Option<String> {
+    let kinds = [
+        ("DiskPressure", "disk space or inodes", "all but critical pods"),
+        ("PIDPressure", "process IDs", "all but critical pods"),
+        ("MemoryPressure", "memory", "BestEffort pods"),
+    ];
+    let holds = |kind: &str| node.status.conditions.iter().any(|found| found.kind == kind && found.status == "True");
+    let (kind, resource, refused) = kinds.into_iter().find(|(kind, ..)| holds(kind))?;
+    Some(format!("the node has {kind}: it is short of {resource}, so the kubelet evicts pods, and refuses {refused}"))
+}
+
 fn readiness(node: &Node) -> Readiness {
     let Some(ready) = node.status.conditions.iter().find(|condition| condition.kind == "Ready") else {
         return Readiness::NotReady("the kubelet has not reported yet".into());
@@ -98,6 +116,18 @@ fn readiness(node: &Node) -> Readiness {
 mod tests {
     use super::*;
     use crate::kubernetes::views::tests::view;
+
+    #[test]
+    fn each_kind_of_pressure_counts_while_the_kubelet_reports_it() {
+        for kind in ["DiskPressure", "MemoryPressure", "PIDPressure"] {
+            let of = |status| {
+                let conditions = json!([{"type": "Ready", "status": "True"}, {"type": kind, "status": status}]);
+                registered(&view(&json!({"status": {"conditions": conditions}})), true, true).pressure
+            };
+            assert!(of("True").unwrap().contains(kind));
+            assert_eq!([of("False"), of("Unknown")], [None, None]);
+        }
+    }
 
     #[test]
     fn a_missing_network_is_told_from_other_reasons() {
