@@ -251,7 +251,10 @@ fn a_setting_that_would_have_no_effect_is_refused() {
     assert_eq!(refused("{kind: Node, name: n4, role: controller}"), ["nodes.0.role"]);
     assert_eq!(refused("{kind: Node, name: n2, role: worker}"), ["nodes.0.role"]);
     assert_eq!(refused("{kind: Node, name: n4, components: {etcd: {args: {--a: 1}}}}"), ["nodes.0.components.etcd"]);
-    assert_eq!(refused("{kind: Node, name: n4, address: 10.96.0.9}"), ["nodes.0.address"]);
+    // A file with a Node document alone is validated without the cluster's own ranges.
+    let mut moved = propose(&cluster, "{kind: Node, name: n4, address: 10.43.0.9}");
+    moved.config.cluster.network.service_cidrs = vec!["10.43.0.0/16".parse().unwrap()];
+    assert!(basis(&cluster).refusals(&moved).iter().any(|problem| problem.message.contains("10.43.0.9 is inside")));
     assert_eq!(refused("{kind: Node, name: n4, address: 198.51.100.4}"), [""; 0]);
     assert_eq!(refused("etcd: {auxiliariesUntil: 5}"), ["etcd.auxiliariesUntil"]);
     assert_eq!(refused("{kind: Node, name: n4, role: worker, components: {kubelet: {args: {--a: 1}}}}"), [""; 0]);
