@@ -10,11 +10,11 @@ use evenkeel_plan::{
     host::directories::CNI_RESULTS,
     network::{
         bridge::PodLink,
-        host_ports::{Attachment, CNI_NETWORK, HostPort, leases_directory},
+        host_ports::{Attachment, HostPort},
     },
 };
 
-use crate::{facts::names_in, procfs};
+use crate::{containerd::cni_files, facts::names_in, procfs};
 
 /// A file's size, and when it was last written.
 pub(crate) type Stamp = Option<(u64, SystemTime)>;
@@ -46,7 +46,7 @@ impl Attachments {
     }
 
     pub fn current(&mut self) -> &Live {
-        self.current_in(Path::new(CNI_RESULTS), &Path::new(&leases_directory()).join(CNI_NETWORK))
+        self.current_in(Path::new(CNI_RESULTS), &cni_files::leases())
     }
 
     fn is_stale_in(&self, directory: &Path) -> bool {
@@ -105,6 +105,8 @@ fn cached_results(directory: &Path) -> BTreeSet<String> {
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_plan::network::host_ports::CNI_NETWORK;
+
     use super::*;
 
     #[test]

@@ -21,7 +21,7 @@ use evenkeel_api::layout::BRIDGE;
 use evenkeel_plan::{
     host::facts::Interface,
     network::{
-        overlay::{Overlay, device_name},
+        overlay::{Overlay, device_name, gateway},
         probe::{self, LEASE_OWNER, LINK},
     },
 };
@@ -139,7 +139,7 @@ fn attach(bridge: &Interface, address: Ipv4Addr, subnet: Ipv4Net, mtu: u32) -> R
     attachment.enter(|| {
         // Pods may remember an earlier holder of the address. Without this they only take longer to learn of the new one.
         let _ = procfs::set_sysctl("net.ipv4.conf.all.arp_notify", "1");
-        veth::configure(own, probe::gateway(subnet))
+        veth::configure(own, gateway(subnet))
     })??;
     // A full /run must not stop the tests, which do not need this.
     let _ = symlink(format!("/proc/{}/fd/{}", std::process::id(), attachment.namespace.as_raw_fd()), NAMESPACE);

@@ -7,6 +7,7 @@ use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, busybox, pod},
     harness::{Node, expect},
+    network_repairs::repairs,
     rolling::finish_rollout,
     servers,
     wait::{recovers, require},
@@ -207,10 +208,4 @@ fn remove_keeper(cluster: &Cluster) {
 fn on_the_worker(mut pod: Value) -> Value {
     pod["spec"]["nodeName"] = json!("n2");
     pod
-}
-
-#[track_caller]
-fn repairs(node: &Node, kind: &str) -> u32 {
-    let script = format!("evenkeel metrics | grep -F 'evenkeel_repairs_total{{kind=\"{kind}\"}}' | cut -d ' ' -f 2");
-    node.recovers(&script).parse().unwrap()
 }

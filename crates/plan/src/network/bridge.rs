@@ -81,8 +81,7 @@ pub fn next_steps(subnet: Ipv4Net, pods: &[PodLink], observed: &ObservedBridge) 
     if !bridge.up {
         steps.push(BridgeStep::SetUp);
     }
-    // host-local gives the gateway the subnet's first address.
-    if let Some(gateway) = subnet.hosts().next().and_then(|first| Ipv4Net::new(first, subnet.prefix_len()).ok()) {
+    if let Ok(gateway) = Ipv4Net::new(super::overlay::gateway(subnet), subnet.prefix_len()) {
         if !bridge.addresses.contains(&gateway) {
             steps.push(BridgeStep::AddAddress(gateway));
         } else if bridge.up && !observed.has_route {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use evenkeel_config::{COREDNS, Cluster, Provider};
 use ipnet::Ipv4Net;
 
-use super::probe::gateway;
+use super::overlay::gateway;
 
 /// Not 53, which a resolver such as dnsmasq holds on every address.
 const PORT: u16 = 6440;

@@ -65,12 +65,17 @@ impl Overlay {
     }
 
     pub fn subnet_env(&self, underlay: Underlay) -> String {
-        let gateway = Ipv4Addr::from_bits(self.subnet.network().to_bits().saturating_add(1));
+        let gateway = gateway(self.subnet);
         let pods = self.pods;
         let length = self.subnet.prefix_len();
         let mtu = self.mtu(underlay);
         format!("FLANNEL_NETWORK={pods}\nFLANNEL_SUBNET={gateway}/{length}\nFLANNEL_MTU={mtu}\nFLANNEL_IPMASQ=true\n")
     }
+}
+
+/// The bridge's address, which the CNI plugins give to no pod.
+pub fn gateway(subnet: Ipv4Net) -> Ipv4Addr {
+    Ipv4Addr::from_bits(subnet.network().to_bits().saturating_add(1))
 }
 
 pub fn device_name(vxlan: &Vxlan) -> String {

@@ -16,13 +16,16 @@ use evenkeel_plan::{
     },
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     join,
     time::{Instant, timeout},
 };
 
 use super::flows::{ANSWERS_WITHIN, Origin, best_answer, connects};
-use crate::{clients::SharedClients, components::probe};
+use crate::{
+    clients::SharedClients,
+    components::probe,
+    network::dns_relay::{read_message, write_message},
+};
 
 const HOST: Origin = Origin::Host(None);
 
@@ -69,12 +72,8 @@ async fn ask(origin: Origin<'_>, server: SocketAddr, question: &[u8], wanted: Ip
     DnsAnswers { udp, tcp }
 }
 
-/// Over TCP each message follows its length.
 async fn ask_over_tcp(origin: Origin<'_>, server: SocketAddr, question: &[u8]) -> io::Result<Vec<u8>> {
-    let length = u16::try_from(question.len()).map_err(io::Error::other)?;
     let mut stream = origin.connect(server).await?;
-    stream.write_all(&[&length.to_be_bytes(), question].concat()).await?;
-    let mut reply = vec![0; stream.read_u16().await?.into()];
-    stream.read_exact(&mut reply).await?;
-    Ok(reply)
+    write_message(&mut stream, question).await?;
+    read_message(&mut stream).await
 }

@@ -101,7 +101,7 @@ pub fn fills_subnet(node: &Value, pods: &[Pod]) -> bool {
 }
 
 fn count_active(pods: &[Pod]) -> usize {
-    pods.iter().filter(|pod| !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")).count()
+    pods.iter().filter(|pod| !pod.has_finished()).count()
 }
 
 /// How far the probe's pod has come, and who is holding it up.

@@ -11,6 +11,7 @@ use evenkeel_api::status::Progress;
 use ipnet::Ipv4Net;
 
 pub use self::faults::{NO_TRAFFIC, fix};
+use super::overlay::gateway;
 use crate::host::{facts::Interface, mac::Mac};
 
 pub const CONDITION: &str = "network-probe";
@@ -51,11 +52,6 @@ impl EarlierFault {
         }
         self.0 && is_unconfirmed
     }
-}
-
-/// The bridge's address, which the CNI plugins give to no pod.
-pub fn gateway(subnet: Ipv4Net) -> Ipv4Addr {
-    Ipv4Addr::from_bits(subnet.network().to_bits().saturating_add(1))
 }
 
 /// The address that the probe should hold. It never holds the last free one, so that it costs no pod its address.
