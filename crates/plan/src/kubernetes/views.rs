@@ -21,7 +21,7 @@ pub struct Object {
 
 impl Object {
     pub fn of(object: &Value) -> Self {
-        Self::deserialize(object).unwrap_or_default()
+        super::json_view::read(object)
     }
 }
 

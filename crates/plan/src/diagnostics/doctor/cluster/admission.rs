@@ -7,7 +7,7 @@ use super::{
     dry_runs::{Refusal, Subject},
     views::{Webhook, WebhookConfiguration},
 };
-use crate::diagnostics::doctor::{Kind, NodeSymptom, Topic, failure, listed};
+use crate::diagnostics::doctor::{Kind, NodeSymptom, Topic, failure, listed, unmeasured};
 
 const VALIDATING: &str = "ValidatingWebhookConfiguration";
 const MUTATING: &str = "MutatingWebhookConfiguration";
@@ -29,15 +29,24 @@ pub(super) fn judge(objects: &ClusterObjects) -> Vec<NodeSymptom> {
     let mut refused: BTreeMap<String, (Blocker, Vec<Subject>)> = BTreeMap::new();
     let mut refusals: Vec<_> = objects.refusals.iter().collect();
     refusals.sort_by_key(|refusal| &refusal.subject);
-    for refusal in refusals {
-        let Some(blocker) = blocker_of(refusal, objects) else { continue };
+    let mut unexplained = Vec::new();
+    for refusal in refusals.into_iter().filter(|refusal| !has_met_a_changing_namespace(refusal)) {
+        let Some(blocker) = blocker_of(refusal, objects) else {
+            unexplained.push(refusal);
+            continue;
+        };
         let (_, subjects) = refused.entry(blocker.object.clone()).or_insert((blocker, Vec::new()));
         if !subjects.contains(&refusal.subject) {
             subjects.push(refusal.subject.clone());
         }
     }
-    // Admission stops at the first webhook that fails, and the dry runs try only a few kinds of object.
     let mut symptoms = Vec::new();
+    if let Some(Refusal { subject, message, .. }) = unexplained.first() {
+        let what = describe(std::slice::from_ref(subject));
+        let count = unexplained.len();
+        symptoms.push(unmeasured(&format!("{count} of the dry runs got no verdict, the first for {what}: {message}")));
+    }
+    // Admission stops at the first webhook that fails, and the dry runs try only a few kinds of object.
     for (kind, configuration) in configurations(objects) {
         let has_no_backend = |webhook: &&Webhook| {
             let service = webhook.client_config.service.as_ref();
@@ -60,6 +69,14 @@ pub(super) fn judge(objects: &ClusterObjects) -> Vec<NodeSymptom> {
         symptoms.push(symptom(blocker, &describe(&subjects), refuses_probe).failure_if(is_failure));
     }
     symptoms
+}
+
+/// A namespace can go after it was listed, and a new one gets its service account a moment late.
+fn has_met_a_changing_namespace(Refusal { subject, namespace, message, .. }: &Refusal) -> bool {
+    let lacks_account = message.contains(r#"serviceaccount "default" not found"#);
+    message.contains("being terminated")
+        || message.contains(&format!("namespaces \"{namespace}\" not found"))
+        || (lacks_account && matches!(subject, Subject::PlainPod(_)))
 }
 
 fn symptom(blocker: Blocker, what: &str, refuses_probe: bool) -> NodeSymptom {
@@ -185,7 +202,7 @@ fn blocker_of(refusal: &Refusal, objects: &ClusterObjects) -> Option<Blocker> {
         return meant(format!("the Pod Security level of the namespace {namespace}"), "violates PodSecurity", fix);
     }
     // Such as for a service account or a PriorityClass that does not exist. Other codes are no verdict on the pod.
-    let is_verdict = matches!(code, 403 | 422) && !why.contains("impersonate") && !why.contains("being terminated");
+    let is_verdict = matches!(code, 403 | 422) && !why.contains("impersonate") && !why.contains("cannot create");
     match subject {
         Subject::Workload(workload) if is_verdict => {
             let fix = format!("create what is missing, or change the pod template of {workload}");

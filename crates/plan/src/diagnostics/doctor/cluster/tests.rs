@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     diagnostics::doctor::{Severity, Symptom, causes},
-    kubernetes::{json_view::read, objects},
+    kubernetes::{json_view::read, objects, views::Object},
 };
 
 const LONG_AGO: &str = "2027-01-01T00:00:00Z";
@@ -112,8 +112,22 @@ fn only_a_workload_that_lacks_a_pod_is_tried_and_as_its_controller_would() {
     let gone = json!({"metadata": {"name": "old", "deletionTimestamp": LONG_AGO}});
     let namespaces = [read(&json!({"metadata": {"name": "shop"}})), read(&gone)];
     let runs = dry_runs::all(objects::probe("n1", "image", "name", false), Vec::new(), &namespaces);
+    // The request's path follows from these, and a template need have no labels or annotations.
+    let target = |run: &dry_runs::DryRun| {
+        let Object { kind, metadata, .. } = Object::of(&run.object);
+        format!("{kind} {}", metadata.namespace.unwrap_or_default())
+    };
+    let targets = Vec::from_iter(runs.iter().map(target));
+    assert_eq!(targets, ["Pod kube-system", "Job kube-system", "Namespace ", "Pod shop"]);
     let subjects = Vec::from_iter(runs.into_iter().map(|run| run.subject));
     assert_eq!(subjects, [Subject::Probe, Subject::Probe, Subject::Namespace, Subject::PlainPod("shop".into())]);
+}
+
+#[test]
+fn a_dry_run_with_no_verdict_does_not_pass_for_accepted() {
+    let with = |message| ClusterObjects { refusals: refusing(Subject::PlainPod("shop".into()), message), ..empty() };
+    assert_only(&with("etcdserver: leader changed"), Severity::Warning, &["no verdict", "leader changed"]);
+    assert_eq!(findings(&with("namespace shop because it is being terminated")), []);
 }
 
 fn terminating(conditions: &[(&str, &str)]) -> Vec<Namespace> {
