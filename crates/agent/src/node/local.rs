@@ -35,7 +35,6 @@ use evenkeel_plan::{
     network::ranges::Ranges,
     node::{
         address_change::{self, Cause},
-        identity,
         repairs::{Placed, Repair},
     },
 };
@@ -423,8 +422,7 @@ impl Local {
     }
 
     fn follow_address(&mut self) -> Result<(), Fault> {
-        let mut facts = facts::addresses()?;
-        identity::mark_floating(&mut facts, &self.node.generations.desired.config.cluster);
+        let facts = facts::addresses()?;
         if let Some(due) = self.address.poll(&self.node, &facts) {
             let from = self.node.identity.address;
             // A command may have changed the node meanwhile.

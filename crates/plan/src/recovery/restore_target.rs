@@ -185,6 +185,8 @@ pub fn become_member(node: &mut NodeState, membership_view: MembershipView) {
     node.pod_subnet = membership_view.me.pod_subnet;
     node.cluster.membership_view = Some(membership_view);
     node.cluster.known_addresses.clear();
+    // etcd now has the present address.
+    node.addresses.lost.clear();
     node_rollback::drop_obsolete(node);
     node.held.clear();
 }
@@ -193,6 +195,20 @@ pub fn become_member(node: &mut NodeState, membership_view: MembershipView) {
 mod tests {
     use super::*;
     use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
+
+    #[test]
+    fn a_recovered_node_forgets_the_addresses_that_it_has_lost() {
+        let mut node = running();
+        let address = [192, 0, 2, 9].into();
+        node.addresses.lost.push(evenkeel_api::node_state::addresses::LostAddress {
+            address,
+            at: 0,
+            was_extra_name: false,
+        });
+        let view = membership_view(&node, Phase::Member);
+        become_member(&mut node, view);
+        assert_eq!(node.addresses.lost, []);
+    }
 
     #[test]
     fn only_a_controller_of_that_cluster_carries_it_on() {

@@ -163,10 +163,15 @@ fn of_address(new: Side, address: IpAddr) -> Option<Problem> {
     Some(problem.hint("choose an address of the host at which the other nodes reach it"))
 }
 
+/// Whether the node runs auxiliary etcd members, which would move with it.
+pub fn has_auxiliaries(node: &NodeState) -> bool {
+    let mut auxiliaries = Component::AUXILIARIES.iter().filter_map(|member| node.etcd.local_members.get(member));
+    auxiliaries.any(|member| member.permission != Permission::Retired)
+}
+
 /// Why this node cannot move while its host still has its address.
 pub fn of_move(node: &NodeState, new: Side) -> Option<Problem> {
-    let mut auxiliaries = Component::AUXILIARIES.iter().filter_map(|member| node.etcd.local_members.get(member));
-    if auxiliaries.all(|member| member.permission == Permission::Retired) {
+    if !has_auxiliaries(node) {
         return None;
     }
     let has_address = new.node().is_some_and(|document| document.address.is_some());

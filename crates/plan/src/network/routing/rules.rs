@@ -78,22 +78,26 @@ pub(super) fn add_wanted(desired: &DesiredRouting, observed: &ObservedRouting, p
     }
 }
 
-/// Packets to pods come from every source and interface, so a selective rule counts too. A rule for just this range is
-/// there on purpose, and so is a transparent proxy's local route.
+/// Packets to pods come from every source and interface, so a selective rule counts too.
+///
+/// A rule for the range or a part of it is there on purpose, and so is a table with a route into it: the pods' traffic
+/// may be meant to be encrypted. So is a transparent proxy's local route.
 fn diverts_pods(rule: &Rule, pods: Ipv4Net, observed: &ObservedRouting) -> bool {
-    let overlaps = |range: Ipv4Net| range.contains(&pods) || pods.contains(&range);
-    let selects_pods = if rule.is_inverted { rule.matches(pods) } else { rule.to != pods && overlaps(rule.to) };
+    let selects_pods = if rule.is_inverted { rule.matches(pods) } else { rule.to != pods && rule.to.contains(&pods) };
     let takes = |found: &TableRoute| {
         matches!(found.kind, RouteKind::Unicast | RouteKind::Reject) && !rule.suppresses(found.route.destination)
     };
-    let has_route = |table| {
-        let inside = observed.of_others(table).filter(|found| pods.contains(&found.route.destination));
-        observed.best(table, pods).into_iter().chain(inside).any(takes)
+    let leads_into_it = |found: &TableRoute| {
+        found.kind == RouteKind::Unicast && pods.contains(&found.route.destination) && found.route.destination != pods
     };
     match rule.table {
-        None => selects_pods && (rule.is_inverted || !rule.is_selective),
+        None => rule.matches(pods) && selects_pods,
         Some(MAIN_TABLE) => false,
-        Some(table) => selects_pods && has_route(table),
+        Some(table) => {
+            selects_pods
+                && observed.best(table, pods).is_some_and(takes)
+                && !observed.of_others(table).any(leads_into_it)
+        }
     }
 }
 

@@ -105,11 +105,13 @@ fn it_does_so_through_a_gateway_too() {
 }
 
 #[test]
-fn a_part_of_the_pod_range_is_kept_too() {
+fn pod_traffic_is_not_taken_out_of_a_vpn_that_is_meant_for_it() {
     let part = |table| Rule { priority: 100, to: "10.244.1.0/24".parse().unwrap(), table, ..Rule::default() };
     for rule in [part(Some(52)), part(None), lookup(100, 7)] {
-        assert_eq!(wanted(with_vpn(&[unicast(7, "10.244.1.0/24", "tun0")], &[rule])), ["99 10.244.0.0/16"]);
+        assert_eq!(wanted(with_vpn(&[unicast(7, "10.244.1.0/24", "tun0")], &[rule])), [""; 0]);
     }
+    let per_node = with_vpn(&[unicast(52, "10.244.1.0/24", "tun0")], &[lookup(100, 52)]);
+    assert_eq!(wanted(per_node), ["99 10.96.0.0/12", "99 192.0.2.0/24"]);
 }
 
 #[test]

@@ -19,7 +19,7 @@ use super::identity::{self, default_address, usable};
 use crate::{
     host::facts::{Facts, Interface},
     network::ranges::range_holding,
-    rollout::generation,
+    rollout::{generation, refusals},
 };
 
 /// During a boot, addresses come and go.
@@ -118,7 +118,9 @@ pub fn configured(node: &NodeState, facts: &Facts) -> Option<Result<Ipv4Addr, Pr
         document.address = Some(node.identity.address.into());
     }
     let path = |key: &str| format!("nodes.{index}.{key}");
-    Some(identity::choose_address(&document, facts, path).and_then(|address| {
+    let mut facts = facts.clone();
+    identity::mark_floating(&mut facts, &generations.desired.config.cluster);
+    Some(identity::choose_address(&document, &facts, path).and_then(|address| {
         match range_holding(address, &generations.desired.config.cluster.network) {
             Some(range) => Err(Problem::new(path("interface"), format!("its address, {address}, is inside {range}"))),
             None => Ok(address),
@@ -162,14 +164,19 @@ fn regained(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
     let mut from_dhcp = present.into_iter().flat_map(|(interface, _)| {
         interface.addresses.iter().filter(|own| is_from_dhcp(interface, own)).map(move |own| (interface, own))
     });
-    let is_well_placed = present.is_some_and(|(interface, own)| !interface.looks_floating(own));
-    let is_better = |(interface, own): &(&Interface, &Ipv4Net)| {
-        can_be_taken(node, interface, own.addr()) && !(is_well_placed && interface.looks_floating(own))
+    let is_on_floating = present.is_some_and(|(interface, own)| interface.looks_floating(own));
+    let is_no_worse = |(interface, own): &(&Interface, &Ipv4Net)| is_on_floating || !interface.looks_floating(own);
+    let is_better = |found: &(&Interface, &Ipv4Net)| is_no_worse(found) && can_be_taken(node, found.0, found.1.addr());
+    let is_back = |lost: &&LostAddress| {
+        let found = find(facts, lost.address);
+        found.is_some_and(|found| if lost.was_extra_name { is_no_worse(&found) } else { is_better(&found) })
     };
-    let is_back =
-        |lost: &&LostAddress| find(facts, lost.address).is_some_and(|found| lost.was_extra_name || is_better(&found));
     let back = lost.find(is_back).map(|lost| lost.address);
-    back.or_else(|| from_dhcp.find(is_better).map(|(_, own)| own.addr()))
+    let to = back.or_else(|| from_dhcp.find(is_better).map(|(_, own)| own.addr()))?;
+    // With most voters on this host, etcd has a quorum only at the address that the membership has.
+    let registered = node.cluster.membership_view.as_ref().map(|view| view.me.identity.address);
+    let costs_quorum = present.is_some() && refusals::has_auxiliaries(node) && registered != Some(to);
+    if costs_quorum { None } else { Some(to) }
 }
 
 /// While the old interface is there, no other counts: its cable or its DHCP server may only be late.

@@ -1,8 +1,9 @@
-use evenkeel_api::diagnosis::Diagnosis;
-use evenkeel_config::Node;
+use evenkeel_api::{diagnosis::Diagnosis, membership::Phase};
+use evenkeel_config::{Component, Node};
 
 use super::*;
 use crate::{
+    membership::join_state::tests::membership_view,
     node::preflight::tests::route,
     rollout::{generation::tests::running, node_rollback},
 };
@@ -115,10 +116,24 @@ fn an_address_in_the_extra_names_is_regained_only_if_it_was_there_before() {
         }
         follow(&mut node, &eth0(&[FLOATING])).unwrap();
         name(&mut node);
-        let mut facts = eth0(&[FLOATING, OWN]);
-        identity::mark_floating(&mut facts, &node.generations.desired.config.cluster);
-        assert_eq!(follow(&mut node, &facts).as_deref(), expected);
+        for as_a_virtual_ip in ["192.0.2.1/32", "192.0.2.1/24 label"] {
+            assert_eq!(follow(&mut node, &eth0(&[FLOATING, as_a_virtual_ip])), None);
+        }
+        assert_eq!(follow(&mut node, &eth0(&[FLOATING, OWN])).as_deref(), expected);
     }
+}
+
+#[test]
+fn with_auxiliary_members_only_the_address_in_the_membership_is_regained() {
+    let mut node = node_on(&[OWN]);
+    node.etcd.local_members.insert(Component::AUXILIARIES[0], Default::default());
+    node.cluster.membership_view = Some(membership_view(&node, Phase::Member));
+    node.cluster.membership_view.as_mut().unwrap().me.identity = node.identity.clone();
+    follow(&mut node, &eth0(&[FLOATING])).unwrap();
+    assert_eq!(follow(&mut node.clone(), &eth0(&[FLOATING, OWN])).unwrap(), "192.0.2.1 after 5");
+
+    node.cluster.membership_view.as_mut().unwrap().me.identity = node.identity.clone();
+    assert_eq!(follow(&mut node, &eth0(&[FLOATING, OWN])), None);
 }
 
 #[test]
