@@ -135,6 +135,9 @@ pub struct Network {
     /// Open what each node needs in its host's firewalld or ufw. Default: true.
     #[serde(skip_serializing_if = "is_true")]
     pub manage_firewall: bool,
+    /// Keep testing that pods reach Services, cluster DNS and pods on other nodes. Default: true.
+    #[serde(skip_serializing_if = "is_true")]
+    pub probe: bool,
 }
 
 fn is_true(value: &bool) -> bool {
@@ -152,6 +155,7 @@ impl Default for Network {
             cluster_domain: "cluster.local".into(),
             kube_proxy: None,
             manage_firewall: true,
+            probe: true,
         }
     }
 }

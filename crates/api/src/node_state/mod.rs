@@ -52,6 +52,9 @@ pub struct NodeState {
     /// False on a node whose firewall was once the operator's alone, so that their rules still say who may call it.
     #[serde(default)]
     pub opens_apis_to_anyone: bool,
+    /// False while the network probe fails, and on an upgraded node until it has passed.
+    #[serde(default)]
+    pub passes_network_probe: bool,
     #[serde(flatten)]
     pub generations: Generations,
     #[serde(flatten)]
@@ -79,6 +82,7 @@ impl NodeState {
             certificates_to_renew: BTreeSet::new(),
             reserves_memory: true,
             opens_apis_to_anyone: true,
+            passes_network_probe: true,
             generations: Generations::new(desired),
             cluster: ClusterView::of_first_controller(),
             etcd: LocalEtcd::of_first_controller(),

@@ -125,6 +125,7 @@ fn other_faults_of_the_pod_network_are_told_apart() {
         lost_large_packets_are_reported,
         dns_that_is_dropped_only_between_nodes_is_reported,
         an_earlier_fault_does_not_roll_a_change_back,
+        the_probe_can_be_turned_off_where_it_fails,
         a_partition_between_two_workers_is_reported_by_both,
         a_coredns_that_hangs_is_told_from_dropped_packets,
         a_lost_link_or_lease_is_made_again,
@@ -167,6 +168,20 @@ fn an_earlier_fault_does_not_roll_a_change_back(cluster: &Cluster) {
     await_failure(node, &["cannot reach this node's pods"]);
     drop(blocked);
     expect(finish(apply), 0, &[]);
+    cluster.await_healthy();
+}
+
+fn the_probe_can_be_turned_off_where_it_fails(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let node = cluster.node(3);
+    let blocked = Blocked::at(node, "forward", "tcp dport 6441");
+    await_failure(node, &["over TCP"]);
+    admin.roll_out("network: {probe: false}");
+    cluster.await_healthy();
+    node.until("! ip link show veth-evenkeel");
+    drop(blocked);
+    admin.roll_out("network: {probe: true}");
+    node.until("ip link show veth-evenkeel");
     cluster.await_healthy();
 }
 

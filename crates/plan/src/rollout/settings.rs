@@ -64,6 +64,7 @@ fn move_cluster(cluster: &mut Cluster, wanted: &Cluster, has_moved: &impl Fn(Com
                 cluster_domain: _,
                 kube_proxy: _,
                 manage_firewall: _,
+                probe: _,
             },
         certificates: Certificates { lifetime: _, cas: _ },
         keys: OwnKeys { service_account: _, encryption: _, hosts: _ },

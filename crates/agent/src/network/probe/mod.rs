@@ -241,12 +241,12 @@ impl NetworkProbe {
 }
 
 impl Reconciler for NetworkProbe {
-    /// Absent with `provider: none`.
+    /// Absent with `provider: none` or `probe: false`.
     type Input = Option<Input>;
     /// A warning, if nothing could be tested.
     type Output = Option<String>;
     const DOING: &'static str = "testing the pod network";
-    /// With another provider. Otherwise `nudged` ends the pause.
+    /// While it is turned off. Otherwise `nudged` ends the pause.
     const EVERY: Duration = Duration::from_secs(3600);
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 

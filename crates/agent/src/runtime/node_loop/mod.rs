@@ -225,7 +225,10 @@ impl NodeLoop {
         });
         let may_verify = conditions.allow_verification() && observed.values().all(ObservedComponent::is_settled);
         let verification = self.reconcilers.verify(&self.local, &self.supervisor, &progress, may_verify);
-        self.reconcilers.probe_network(&self.local, &self.supervisor, &progress);
+        let passes = self.reconcilers.probe_network(&self.local, &self.supervisor, &progress);
+        if passes != self.local.node.passes_network_probe {
+            self.store(|node| node.passes_network_probe = passes);
+        }
         let conditions = self.reconcilers.registry.conditions();
         let mut status = self.status(&progress, &conditions, components, &verification);
         let failure = failure.or_else(|| self.overdue_change(&status));

@@ -166,7 +166,6 @@ pub struct Reconcilers {
     /// Rises with each command that wants a new verification.
     verification_round: u64,
     last_verified: Option<verify::Input>,
-    earlier_network_fault: probe::EarlierFault,
     /// The serial of the generation for which the built-in objects have been applied.
     objects_applied_for: Option<u64>,
     /// Without the administrators' ClusterRoleBinding, Helm would be refused.
@@ -330,7 +329,6 @@ impl Reconcilers {
             candidate: None,
             verification_round: 0,
             last_verified: None,
-            earlier_network_fault: probe::EarlierFault::default(),
             objects_applied_for: None,
             has_bound_admins: false,
         }

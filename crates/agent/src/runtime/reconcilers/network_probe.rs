@@ -2,7 +2,10 @@
 
 use evenkeel_config::Component;
 use evenkeel_plan::{
-    network::{probe::faults::DnsTarget, ranges::api_service_name},
+    network::{
+        probe::{self, faults::DnsTarget},
+        ranges::api_service_name,
+    },
     node::stages::NodeProgress,
 };
 
@@ -18,16 +21,19 @@ use crate::{
 
 impl Reconcilers {
     /// Call after `verify`. In the next pass would be too late: the node would be healthy for one pass, untested.
-    pub fn probe_network(&mut self, local: &Local, supervisor: &Supervisor, progress: &NodeProgress) {
-        // Not its condition, which is met while it is skipped.
-        let found = self.network_probe.progress().bare();
-        if self.earlier_network_fault.excuses(local.node.generations.is_unconfirmed(), &found) {
-            return self.network_probe.skip();
+    ///
+    /// Returns what the node is to store as `passes_network_probe`.
+    pub fn probe_network(&self, local: &Local, supervisor: &Supervisor, progress: &NodeProgress) -> bool {
+        if probe::is_skipped(&local.node) {
+            self.network_probe.skip();
+            return local.node.passes_network_probe;
         }
         let is_set_up = progress.network.done().is_some() && self.overlay.condition.get().done().is_some();
         let is_verified = self.verification.condition.get().done().is_some();
         let applied = local.applied_in_cluster().filter(|_| is_set_up);
-        self.network_probe.set_input(applied.map(|applied| input(local, applied, supervisor, progress, is_verified)));
+        let input = applied.map(|applied| input(local, applied, supervisor, progress, is_verified));
+        let found = self.network_probe.set_input(input).bare();
+        probe::passes(&local.node, &found, is_verified && progress.dns().done().is_some())
     }
 }
 
@@ -38,6 +44,9 @@ fn input(
     progress: &NodeProgress,
     is_verified: bool,
 ) -> Option<Input> {
+    if !applied.generation.config.cluster.network.probe {
+        return None;
+    }
     let node = &local.node;
     let overlay::Input { name, overlay } = overlay::Input::of(node, applied)?;
     let identity = Identity { name, overlay, key: node.key.clone(), node_api: node.own_node_api() };

@@ -105,6 +105,7 @@ fn network_for_worker(network: Network) -> Network {
         cluster_domain,
         kube_proxy,
         manage_firewall,
+        probe,
     } = network;
     let Vxlan { vni, port, mtu, direct_routing } = vxlan;
     let vxlan = Vxlan { vni, port, mtu, direct_routing };
@@ -117,6 +118,7 @@ fn network_for_worker(network: Network) -> Network {
         cluster_domain,
         kube_proxy,
         manage_firewall,
+        probe,
     }
 }
 

@@ -7,7 +7,7 @@ pub mod trace;
 
 use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
 
-use evenkeel_api::status::Progress;
+use evenkeel_api::{node_state::NodeState, status::Progress};
 use ipnet::Ipv4Net;
 
 pub use self::faults::{NO_TRAFFIC, fix};
@@ -35,22 +35,20 @@ pub fn is_confirmed(failed_rounds: u32, since_the_first_began: Duration) -> bool
     failed_rounds >= 2 && since_the_first_began >= CONFIRMED_AFTER
 }
 
-/// Whether the probe was failing when the node's last change began.
+/// Whether the node's unconfirmed change is judged by its verification alone, because the probe did not pass before it.
 ///
-/// Such a change is confirmed by its verification alone. It may be the fix, and work only once other nodes have it too.
-#[derive(Debug, Default)]
-pub struct EarlierFault(bool);
+/// The fault is then not the change's. The change may even be the fix, and work only once other nodes have it too.
+pub fn is_skipped(node: &NodeState) -> bool {
+    node.generations.is_unconfirmed() && !node.passes_network_probe
+}
 
-impl EarlierFault {
-    /// Call it in every pass, with the probe's progress. Returns whether the probe is to be skipped.
-    pub fn excuses(&mut self, is_unconfirmed: bool, progress: &Progress) -> bool {
-        match progress {
-            _ if is_unconfirmed => {}
-            Progress::Retrying(_) => self.0 = true,
-            Progress::Done(()) => self.0 = false,
-            _ => {}
-        }
-        self.0 && is_unconfirmed
+/// What the node is to store as `passes_network_probe`. A round counts as passed only if it `tested_all`.
+pub fn passes(node: &NodeState, progress: &Progress, tested_all: bool) -> bool {
+    match progress {
+        _ if node.generations.is_unconfirmed() => node.passes_network_probe,
+        Progress::Retrying(_) => false,
+        Progress::Done(()) if tested_all => true,
+        _ => node.passes_network_probe,
     }
 }
 
@@ -103,16 +101,32 @@ mod tests {
     }
 
     #[test]
-    fn only_a_fault_from_before_a_change_does_not_hold_it_up() {
+    fn only_a_probe_that_passed_before_a_change_holds_it_up() {
         let failing = Progress::Retrying("no traffic".into());
-        let mut earlier = EarlierFault::default();
-        assert!(!earlier.excuses(false, &Progress::Done(())) && !earlier.excuses(true, &failing));
-        assert!(!earlier.excuses(false, &failing) && earlier.excuses(true, &Progress::Pending));
-        assert!(
-            !earlier.excuses(false, &Progress::Pending) && earlier.excuses(true, &Progress::Pending),
-            "a next phase"
-        );
-        assert!(!earlier.excuses(false, &Progress::Done(())) && !earlier.excuses(true, &failing));
+        let passed = Progress::Done(());
+        let mut node = crate::rollout::generation::tests::running();
+        node.generations.last_good = Some(node.generations.desired.clone());
+        assert!(node.passes_network_probe && !passes(&node, &failing, false));
+        node.passes_network_probe = false;
+        assert!(!is_skipped(&node), "with no change under way, the fault is reported");
+        assert!(!passes(&node, &Progress::Pending, true) && !passes(&node, &passed, false));
+        assert!(passes(&node, &passed, true));
+
+        node.generations.desired.serial += 1;
+        assert!(is_skipped(&node) && !passes(&node, &passed, true));
+        node.passes_network_probe = true;
+        assert!(!is_skipped(&node) && passes(&node, &failing, true), "the change has caused it");
+
+        node.generations.last_good = None;
+        node.passes_network_probe = false;
+        assert!(!is_skipped(&node), "a new node must pass");
+    }
+
+    #[test]
+    fn a_node_of_an_older_evenkeel_has_not_passed_the_probe() {
+        let mut stored = serde_json::to_value(crate::rollout::generation::tests::running()).unwrap();
+        assert!(stored.as_object_mut().unwrap().remove("passesNetworkProbe").is_some());
+        assert!(!serde_json::from_value::<NodeState>(stored).unwrap().passes_network_probe);
     }
 
     #[test]
