@@ -1,14 +1,18 @@
 //! Empties containerd's store, and ends all that a new one would not know of. Each step can be repeated.
 
 use std::{
-    io,
+    fs, io,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use anyhow::{Result, ensure};
 use evenkeel_api::layout::CONTAINERD_STATE;
 use evenkeel_plan::{
-    host::directories::SHIM_SOCKETS,
+    host::{
+        directories::SHIM_SOCKETS,
+        set_aside::{COPIES, next_name},
+    },
     node::reset::{
         is_containerd_entry,
         mounts::{Roots, to_detach},
@@ -26,13 +30,23 @@ use crate::{facts::names_in, files, mounts, reset, set_aside, tree};
 /// containerd must not run. Returns the copies of the databases.
 pub fn rebuild(store: &Store, reason: &str) -> Result<Vec<PathBuf>> {
     let layout = &store.0;
+    let keeps_snapshots = store.has_other_containers()? && files::exists(&store.snapshots())?;
+    let snapshots = mounts::resolve(&store.snapshots());
+    ensure!(
+        !keeps_snapshots || mounts::list()?.iter().all(|mount| mount.point != snapshots),
+        "{reason}, but {} is a mount with another client's containers; save what you need of them, and unmount it",
+        snapshots.display()
+    );
     // A read-only disk must not cost the pods that still run. A full one has room once the snapshots are gone.
     let mark = || store::save(&store.rebuild_marker(), &reason);
     mark().or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })?;
     end_pods(store)?;
     clear(&store.content().join("ingest"), |_| true)?;
-    if store.has_other_containers()? && files::exists(&store.snapshots())? {
-        set_aside::keep(layout, &store.snapshots())?;
+    if keeps_snapshots && set_aside::keep(layout, &store.snapshots()).is_err() {
+        // The snapshotter has a disk of its own, which no rename can leave.
+        let copies = store.snapshotter().join(COPIES);
+        files::ensure_dir(&copies, 0o700)?;
+        fs::rename(store.snapshots(), copies.join(next_name(&names_in(&copies), SystemTime::now())))?;
     }
     // Kubernetes gives each new container a new root file system, and the layers are unpacked again.
     clear(&store.snapshots(), |name| name != "lost+found")?;

@@ -12,13 +12,13 @@ use evenkeel_api::layout::{CONTAINERD_STATE, Layout};
 use evenkeel_plan::node::runtime_files::{
     bolt,
     images::{Contents, Image, Images, blob_name},
-    store::{Metadata, ObservedStore, Snapshots, moves_snapshotter, own_disks},
+    store::{Metadata, ObservedStore, Places, Snapshots, moves_snapshotter, own_disks},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     attachments::{Stamp, stamp},
-    facts::names_in,
+    facts::{leads_elsewhere, names_in},
     files, mounts, procfs,
 };
 
@@ -104,6 +104,11 @@ impl Store {
         self.note("rebuild.json")
     }
 
+    /// Unlike the other notes, it must be there when the content store is not.
+    pub fn places(&self) -> PathBuf {
+        self.uuid().with_file_name("evenkeel-places.json")
+    }
+
     /// Says whether another client has containers.
     pub fn other_containers(&self) -> PathBuf {
         self.note("other-containers.json")
@@ -130,11 +135,8 @@ impl Store {
         StoreStamp(paths.map(|path| stamp(&path)))
     }
 
-    /// Absent if containerd wrote meanwhile, because what was read may then not belong together, or if a disk is missing.
+    /// Absent if containerd wrote meanwhile, because what was read may then not belong together.
     pub fn observe(&self) -> Result<Option<ObservedStore>> {
-        if self.lacks_a_disk()? {
-            return Ok(None);
-        }
         let transactions = || {
             let of = |path: PathBuf| read_database(&path, bolt::transaction);
             anyhow::Ok((of(self.database())?, of(self.snapshot_database())?))
@@ -143,25 +145,48 @@ impl Store {
         let snapshots = read_database(&self.snapshot_database(), Snapshots::read)?;
         let mut layers = snapshots.iter().flat_map(|snapshots| snapshots.layers.values().copied());
         let missing_layer = layers.find(|id| files::exists(&self.layer(*id)).is_ok_and(|exists| !exists));
+        let metadata = read_database(&self.database(), Metadata::read)?;
+        let snapshotter_is_elsewhere = self.has_moved_snapshotter();
+        let places =
+            Places { disks: self.disks()?, has_snapshot_database: snapshots.is_some() && !snapshotter_is_elsewhere };
+        let earlier_places: Places = load(&self.places()).unwrap_or_default();
+        let missing_disk = self.missing_disk(&earlier_places, &places);
+        let mut listed = metadata.iter().flat_map(|metadata| metadata.blobs.keys());
+        let lacks_blobs = missing_disk.is_some() && listed.any(|digest| self.blobs().file(digest).is_none());
         let observed = ObservedStore {
-            metadata: read_database(&self.database(), Metadata::read)?,
             has_blobs_or_tasks: has_entries(&self.blobs().0) || !running_tasks().is_empty(),
-            snapshotter_is_elsewhere: self.has_moved_snapshotter(),
             has_snapshot_directories: has_entries(&self.snapshots()),
+            metadata,
+            snapshotter_is_elsewhere,
             missing_layer,
             snapshots,
+            places,
+            earlier_places,
+            missing_disk,
+            lacks_blobs,
         };
         Ok((transactions()? == before).then_some(observed))
     }
 
-    fn lacks_a_disk(&self) -> Result<bool> {
-        for disk in own_disks(&procfs::text("/etc/fstab"), &self.0.containerd_root()) {
-            let point = mounts::resolve(disk);
-            if !mounts::list()?.iter().any(|mount| mount.point == point) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    /// The directories that hold the databases, the blobs and the snapshots.
+    fn parts(&self) -> BTreeSet<PathBuf> {
+        let root = self.0.containerd_root();
+        let paths = [self.database(), self.blobs().0, self.snapshots()];
+        let below_root = paths.iter().flat_map(|path| path.ancestors().take_while(|part| *part != root));
+        below_root.map(PathBuf::from).collect()
+    }
+
+    fn disks(&self) -> Result<BTreeSet<PathBuf>> {
+        let mounts = mounts::list()?;
+        Ok(self.parts().into_iter().filter(|part| part.exists() && leads_elsewhere(part, &mounts)).collect())
+    }
+
+    fn missing_disk(&self, earlier: &Places, now: &Places) -> Option<PathBuf> {
+        let fstab = procfs::text("/etc/fstab");
+        let listed = own_disks(&fstab, &self.0.containerd_root());
+        let is_expected =
+            |part: &PathBuf| earlier.disks.contains(part) || listed.contains(&part.as_path()) || part.is_symlink();
+        self.parts().into_iter().find(|part| !now.disks.contains(part) && is_expected(part))
     }
 
     /// By either database, or by what the first said while it was sound.

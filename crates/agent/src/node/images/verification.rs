@@ -6,13 +6,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use evenkeel_host::{
     containerd::{
         layers,
         store::{self, Store, StoreStamp},
     },
-    files, set_aside,
+    files,
+    process::priority,
+    set_aside,
 };
 use evenkeel_plan::node::{
     repairs::Repair,
@@ -84,11 +86,13 @@ fn check(store: &Store, runtime: &Runtime, checked: &mut Checked) -> Result<()> 
     }
     // containerd is busy just after it has started, and the kubelet waits for the first check.
     let observed = (0..5).find_map(|_| store.observe().transpose()).transpose()?;
-    let Some(observed) = observed.filter(|observed| observed.damage().is_none()) else { return Ok(()) };
+    let observed = observed.filter(|observed| observed.damage().is_none() && observed.awaited_disk().is_none());
+    let Some(observed) = observed else { return Ok(()) };
     let metadata = observed.metadata.unwrap_or_default();
     let unpacked = observed.snapshots.filter(|_| !observed.snapshotter_is_elsewhere).unwrap_or_default().layers;
-    let has_dropped = drop_damaged_blobs(store, runtime, &metadata, &unpacked)?;
-    let outcome = check_layers(store, &metadata.images, &unpacked, checked);
+    let has_dropped = drop_damaged_blobs(store, runtime, &metadata)?;
+    // It can read many gigabytes, perhaps from etcd's disk.
+    let outcome = priority::with_idle_io(|| check_layers(store, &metadata.images, &unpacked, checked));
     // The very same images may be back by the next check, with the blobs that the waiting layers need.
     checked.images = if has_dropped { Images::new() } else { metadata.images };
     checked.layers = Some(unpacked.into_keys().collect());
@@ -97,12 +101,7 @@ fn check(store: &Store, runtime: &Runtime, checked: &mut Checked) -> Result<()> 
 }
 
 /// While a blob is listed, no pull or import writes it again. Returns whether any was damaged.
-fn drop_damaged_blobs(
-    store: &Store,
-    runtime: &Runtime,
-    metadata: &Metadata,
-    unpacked: &BTreeMap<String, u64>,
-) -> Result<bool> {
+fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> Result<bool> {
     let blobs = store.blobs();
     let damaged_in = |metadata: &Metadata| {
         let has_other_size = |digest: &str, size: u64| {
@@ -120,31 +119,30 @@ fn drop_damaged_blobs(
     let Some(metadata) = store.observe()?.and_then(|observed| observed.metadata) else { return Ok(false) };
     let damaged = &damaged & &damaged_in(&metadata);
     let Some(first) = damaged.first() else { return Ok(false) };
+    ensure!(
+        metadata.blobs.keys().any(|digest| blobs.file(digest).is_some()) || store.layer_summaries().exists(),
+        "all of {} is gone; mount its disk, or delete {} to have the store rebuilt, which restarts the node's pods",
+        store.content().display(),
+        store.database().display()
+    );
 
     let mut lost = metadata.images;
     let summaries: BTreeMap<String, Summary> = store::load(&store.layer_summaries()).unwrap_or_default();
     let has_summary = |layer: &Layer| summaries.keys().any(|key| layer.is_unpacked_as(key));
-    let layers = Vec::from_iter(lost.values().flat_map(|image| blobs.contents(image).layers));
+    let is_unchecked = |layer: &Layer| damaged.contains(&layer.blob) && !has_summary(layer);
+    let mut unchecked = lost.clone();
+    unchecked.retain(|name, image| !is_id(name) && blobs.contents(image).layers.iter().any(is_unchecked));
     lost.retain(|_, image| blobs.contents(image).must_be_dropped(&damaged, image.pinned, has_summary));
-    // What cut a blob short may have hit its layer too, and no pull fetches a layer that is unpacked.
-    let comes_again = Vec::from_iter(lost.values().flat_map(|image| blobs.contents(image).layers));
-    for layer in layers.iter().filter(|layer| damaged.contains(&layer.blob) && blobs.file(&layer.blob).is_some()) {
-        let id = unpacked.iter().find(|(key, _)| layer.is_unpacked_as(key)).map(|(_, id)| *id);
-        if let Some(directory) = id.map(|id| store.layer(id))
-            && !has_summary(layer)
-            && !comes_again.contains(layer)
-            && files::exists(&directory)?
-        {
-            let copy = set_aside::keep(&store.0, &directory)?;
-            let reason = format!("the layer in {} cannot be checked against its short blob", copy.display());
-            store::save(&store.rebuild_marker(), &reason)?;
-        }
-    }
+    unchecked.retain(|name, _| !lost.contains_key(name));
     let mut message =
         format!("containerd's content store had {} short or missing blobs, such as {first}", damaged.len());
     let names = Vec::from_iter(lost.keys().filter(|name| !is_id(name)).cloned());
     if !names.is_empty() {
         message += &format!("; dropped {}, to be pulled or imported again", names.join(", "));
+    }
+    if !unchecked.is_empty() {
+        let names = Vec::from_iter(unchecked.into_keys()).join(", ");
+        message += &format!("; the unpacked files of {names} cannot be checked, so import it again if its pods fail");
     }
     // containerd makes it only when it starts, and someone may have deleted the whole content store.
     let ingest = store.content().join("ingest");
@@ -177,14 +175,23 @@ fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>
         }
         let known = known_layers
             .get_or_insert_with(|| Vec::from_iter(images.values().flat_map(|image| blobs.contents(image).layers)));
-        let mut sources = Vec::from_iter(known.iter().filter(|layer| layer.is_unpacked_as(key)));
+        let is_source = |layer: &&Layer| layer.is_unpacked_as(key) && blobs.file(&layer.blob).is_some();
+        let mut sources = Vec::from_iter(known.iter().filter(is_source));
+        // With nothing to compare it with, a walk would tell nothing new.
+        if sources.is_empty() && !is_new && (checked.waiting.contains(key) || !summaries.contains_key(key)) {
+            checked.waiting.insert(key.clone());
+            continue;
+        }
         let directory = store.layer(*id);
         checked.waiting.remove(key);
         let mut found = layers::summary(&directory);
         let mut step = next_step(summaries.get(key).copied(), found, is_new, !sources.is_empty());
+        let is_compared = step == LayerStep::Compare;
         while step == LayerStep::Compare {
             let is_restored = match sources.pop().map_or(Ok(false), |layer| restore(store, *id, layer)) {
                 Ok(is_restored) => is_restored,
+                // containerd has collected it meanwhile.
+                Err(_) if !directory.exists() => continue 'layers,
                 Err(error) => {
                     checked.failed.insert(key.clone());
                     outcome = Err(error.context(format!("cannot restore the layer in {}", directory.display())));
@@ -202,14 +209,21 @@ fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>
             }
             LayerStep::Wait | LayerStep::Compare => _ = checked.waiting.insert(key.clone()),
         }
+        if is_compared {
+            save_summaries(store, &summaries);
+        }
     }
-    // Without them, the next start only compares more layers.
-    if summaries != before
-        && let Err(error) = store::save(&store.layer_summaries(), &summaries)
-    {
-        debug!("{error:#}");
+    if summaries != before {
+        save_summaries(store, &summaries);
     }
     outcome
+}
+
+/// Without them, the next start only compares more layers.
+fn save_summaries(store: &Store, summaries: &BTreeMap<String, Summary>) {
+    if let Err(error) = store::save(&store.layer_summaries(), summaries) {
+        debug!("{error:#}");
+    }
 }
 
 /// Returns whether the unpacked layer is now known to be right, which takes a sound blob.

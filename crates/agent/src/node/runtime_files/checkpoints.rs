@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::Result;
 use evenkeel_api::layout::{KUBELET_ROOT, Layout};
-use evenkeel_host::{files, kubelet, mounts, procfs, set_aside};
+use evenkeel_host::{containerd::store::running_tasks, files, kubelet, mounts, procfs, set_aside};
 use evenkeel_plan::node::{
     repairs::Repair,
-    runtime_files::checkpoints::{CPU_MANAGER, pins_cpus, refused_in},
+    runtime_files::checkpoints::{CPU_MANAGER, pins_cpus, protects_containers, refused_in},
 };
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
@@ -37,6 +37,12 @@ pub fn set_aside_damaged(layout: &Layout) {
     for path in kubelet::damaged_files(Path::new(KUBELET_ROOT), &mounts) {
         set_aside(layout, &path, "was damaged");
     }
+}
+
+/// Whether the kubelet has refused a checkpoint that running containers depend on.
+pub fn refused_one_is_in_use(log: &str) -> bool {
+    let protects = |path: &PathBuf| protects_containers(&fs::read(path).unwrap_or_default(), log);
+    refused_in(log).iter().any(protects) && !running_tasks().is_empty()
 }
 
 /// Call with the log of a kubelet that has exited. Returns whether that has removed the cause.

@@ -100,7 +100,7 @@ impl Check {
                 cni_files::write_lease(*address, content)?;
                 Ok(format!("restored the lease of {address}, which a running pod has"))
             }
-            Finding::LeakedLease(address) => {
+            Finding::LeakedLease(address, _) => {
                 files::remove_file(&cni_files::lease(*address))?;
                 Ok(format!("released the lease of {address}, which no pod has"))
             }

@@ -1,8 +1,11 @@
 //! Checks containerd's databases before each start and after each change, and rebuilds a damaged store.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail};
 use evenkeel_api::status::Progress;
 use evenkeel_host::{
     containerd::{
@@ -11,7 +14,10 @@ use evenkeel_host::{
     },
     files, set_aside,
 };
-use evenkeel_plan::node::{repairs::Repair, runtime_files::store::is_uuid};
+use evenkeel_plan::node::{
+    repairs::Repair,
+    runtime_files::store::{is_futile, is_uuid},
+};
 use tokio::{sync::Mutex, task::spawn_blocking};
 use tracing::{debug, warn};
 
@@ -40,11 +46,13 @@ pub struct ContainerdStore {
     store: Store,
     /// What was last found sound. A rebuild holds the lock, and goes on when its run is dropped.
     checked: Arc<Mutex<Option<(Input, StoreStamp)>>>,
+    /// Each rebuild, with its reason.
+    rebuilds: Vec<(String, Instant)>,
 }
 
 impl ContainerdStore {
     pub fn new(store: Store) -> Self {
-        Self { store, checked: Arc::default() }
+        Self { store, checked: Arc::default(), rebuilds: Vec::new() }
     }
 }
 
@@ -59,11 +67,18 @@ impl Reconciler for ContainerdStore {
         let (store, wanted) = (self.store.clone(), input.clone());
         let (damage, mut checked) = spawn_blocking(move || (check(&store, wanted, &mut checked), checked)).await?;
         let Some(reason) = damage? else { return Ok(StoreState::Sound) };
+        if is_futile(&reason, self.rebuilds.iter().map(|(reason, at)| (reason.as_str(), at.elapsed()))) {
+            return Err(anyhow!(
+                "{reason}, again after two rebuilds of containerd's store within an hour; check its disk"
+            )
+            .into());
+        }
         if input.pid.is_some() {
             return Ok(StoreState::Damaged(reason));
         }
         report(Progress::Done(StoreState::Damaged(reason.clone())));
         let (store, input) = (self.store.clone(), input.clone());
+        let cause = reason.clone();
         let repair = move || {
             let copies = rebuild(&store, &reason)?;
             let copies = Vec::from_iter(copies.iter().map(|copy| format!("; set aside {}", copy.display()))).concat();
@@ -73,7 +88,9 @@ impl Reconciler for ContainerdStore {
             *checked = Some((input, store.stamp()));
             anyhow::Ok(StoreState::Sound)
         };
-        Ok(spawn_blocking(repair).await??)
+        let state = spawn_blocking(repair).await??;
+        self.rebuilds.push((cause, Instant::now()));
+        Ok(state)
     }
 }
 
@@ -88,6 +105,10 @@ fn check(store: &Store, input: Input, checked: &mut Option<(Input, StoreStamp)>)
     }
     // A file that cannot be read shows no damage. If containerd cannot read it either, it says so itself.
     let Ok(Some(observed)) = store.observe() else { return Ok(None) };
+    if let Some(disk) = observed.awaited_disk() {
+        let (disk, places) = (disk.display(), store.places());
+        bail!("the disk at {disk} is missing; mount it, or remove it from /etc/fstab and delete {}", places.display());
+    }
     if let Some(damage) = observed.damage() {
         return Ok(Some(damage));
     }
@@ -100,6 +121,7 @@ fn check(store: &Store, input: Input, checked: &mut Option<(Input, StoreStamp)>)
         warn!("{error:#}");
     }
     let saved = store::save(&store.other_containers(), &metadata.has_other_containers);
+    let saved = saved.and(store::save(&store.places(), &observed.places));
     match saved.and(store::save(&store.image_list(), &metadata.images)) {
         Ok(()) => *checked = now,
         Err(error) => debug!("{error:#}"),

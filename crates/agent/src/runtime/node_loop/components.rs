@@ -82,17 +82,23 @@ impl NodeLoop {
         failure
     }
 
-    /// Returns whether the kubelet has just exited for a checkpoint that is now set aside. That failure then counts against
-    /// no command and no generation.
-    pub(super) fn repair_kubelet_checkpoints(&mut self) -> bool {
-        let Some((_, log)) = self.supervisor.history(Component::Kubelet).last_exit else { return false };
-        let is_new = self.reconcilers.runtime_files.is_new_kubelet_exit(&log);
-        let is_repaired = is_new && checkpoints::set_aside_refused(&self.local.layout, &log);
-        if is_repaired {
-            // A host often gets other CPUs while it is in maintenance.
-            self.supervisor.ask_start([Component::Kubelet]);
+    /// Returns `crash`, unless the kubelet has just exited for a checkpoint that is now set aside. That counts against no
+    /// command and no generation.
+    pub(super) fn repair_kubelet_checkpoints(&mut self, crash: Option<Diagnosis>) -> Option<Diagnosis> {
+        let Some((_, log)) = self.supervisor.history(Component::Kubelet).last_exit else { return crash };
+        if !self.reconcilers.runtime_files.is_new_kubelet_exit(&log) {
+            return crash;
         }
-        is_repaired
+        if self.local.node.generations.is_unconfirmed() && checkpoints::refused_one_is_in_use(&log) {
+            let cause = "the kubelet's new settings take CPUs or memory that running pods have for themselves";
+            return Some(Diagnosis::new(cause).hint("drain the node, and apply the change again"));
+        }
+        if !checkpoints::set_aside_refused(&self.local.layout, &log) {
+            return crash;
+        }
+        // A host often gets other CPUs while it is in maintenance.
+        self.supervisor.ask_start([Component::Kubelet]);
+        None
     }
 
     /// Returns the flags that this one start needs in addition.

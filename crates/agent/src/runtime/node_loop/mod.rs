@@ -194,7 +194,7 @@ impl NodeLoop {
         let progress = self.reconcilers.set_inputs(&self.local, &self.supervisor, &fetched);
         self.reconcilers.set_health_inputs(&self.local, &self.supervisor, &progress);
         self.note_facts(&progress);
-        let crash = if self.repair_kubelet_checkpoints() { None } else { crash };
+        let crash = self.repair_kubelet_checkpoints(crash);
         let crash = if self.test_drop_ins(&progress) { None } else { crash };
         self.note_binaries(&fetched, &readiness);
 

@@ -48,7 +48,7 @@ impl RuntimeFiles {
         Self {
             store: registry.start("containerd-store", Affects::NOTHING, Nothing, ContainerdStore::new(store())),
             images: registry.start("image-files", Affects::NOTHING, Nothing, images),
-            image_repair: registry.condition("image-repair", Affects::stage(StageName::Core)),
+            image_repair: registry.condition("image-repair", Affects::health(StageName::Core)),
             cni: registry.start("cni-files", Affects::NOTHING, Nothing, CniFiles::new(store())),
             cpus: registry.start("container-cpus", Affects::NOTHING, Nothing, UnpinCpus(local.clients())),
             kubelet_exit: None,
@@ -75,9 +75,9 @@ impl RuntimeFiles {
         // In maintenance, only a start that is to happen anyway is prepared.
         let is_paused = node.held.contains(&Component::Containerd)
             || (node.cluster.is_in_maintenance() && (!is_down || containerd.exits > 0));
-        self.store.set_input((!is_paused).then_some(input));
-        self.image_repair.set(match self.images.set_input(runtime) {
-            Progress::Retrying(why) => Progress::Retrying(why),
+        let store = self.store.set_input((!is_paused).then_some(input));
+        self.image_repair.set(match (store, self.images.set_input(runtime)) {
+            (Progress::Retrying(why), _) | (_, Progress::Retrying(why)) => Progress::Retrying(why),
             _ => Progress::Done(()),
         });
         self.cni.set_input(Some(!is_down));

@@ -38,6 +38,15 @@ pub fn refused_in(log: &str) -> Vec<PathBuf> {
     refused.map(|name| Path::new(KUBELET_ROOT).join(name)).collect()
 }
 
+/// Whether the kubelet could read the checkpoint, with the same policy, and refused it only for what it gives to containers.
+///
+/// Without it those would lose their CPUs or memory, and could be rejected. A change must then fail instead.
+pub fn protects_containers(checkpoint: &[u8], log: &str) -> bool {
+    let checkpoint: Value = serde_json::from_slice(checkpoint).unwrap_or_default();
+    let has_entries = checkpoint["entries"].as_object().is_some_and(|entries| !entries.is_empty());
+    has_entries && checkpoint["policyName"].is_string() && !log.contains("could not restore state from checkpoint")
+}
+
 /// Each checkpoint, and each cached CNI result, is one JSON object.
 pub fn is_whole(content: &[u8]) -> bool {
     serde_json::from_slice::<Value>(content).is_ok_and(|value| value.is_object())
@@ -80,6 +89,15 @@ mod tests {
         let log = "failed to run Kubelet: [cpumanager] unable to determine reserved CPU resources for static policy\n\
                    could not save checkpoint dra_manager_state: no space left on device";
         assert!(refused_in(log).is_empty());
+    }
+
+    #[test]
+    fn assigned_cpus_are_given_up_for_another_policy_but_not_for_a_reservation() {
+        let assigned = br#"{"policyName":"static","entries":{"uid":{"app":"1"}}}"#;
+        let reserved = "start cpu manager error: not all reserved cpus";
+        assert!(protects_containers(assigned, reserved));
+        assert!(!protects_containers(br#"{"policyName":"static"}"#, reserved));
+        assert!(!protects_containers(assigned, "start cpu manager error: could not restore state from checkpoint"));
     }
 
     #[test]

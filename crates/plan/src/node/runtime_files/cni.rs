@@ -49,13 +49,15 @@ pub enum Finding {
         address: IpAddr,
         content: String,
     },
-    LeakedLease(IpAddr),
+    /// With its holder, so that the grace period begins anew for the next.
+    LeakedLease(IpAddr, String),
 }
 
 impl Finding {
     /// How long it must last while containerd runs, which passes through each such state when a pod starts or ends.
     pub fn grace(&self) -> Duration {
-        Duration::from_secs(if matches!(self, Self::LeakedLease(_)) { 60 } else { 4 })
+        // The kubelet gives a sandbox four minutes to start, and until then it has neither a task nor a result.
+        Duration::from_secs(if matches!(self, Self::LeakedLease(..)) { 330 } else { 4 })
     }
 }
 
@@ -98,9 +100,10 @@ pub fn findings(observed: &ObservedCni) -> BTreeSet<Finding> {
     let with_results = BTreeSet::from_iter(observed.results.keys().filter_map(|name| sandbox_of(name)));
     for (address, lease) in &observed.leases {
         let id = holder(lease);
-        let is_the_agents = id.starts_with("evenkeel-");
-        if !(is_the_agents || in_use.contains(address) || observed.running.contains(id) || with_results.contains(id)) {
-            found.insert(Finding::LeakedLease(*address));
+        // Any other holder is the agent's probe, or a container of another client.
+        let is_a_pods = id.is_empty() || is_sha256(id);
+        if is_a_pods && !(in_use.contains(address) || observed.running.contains(id) || with_results.contains(id)) {
+            found.insert(Finding::LeakedLease(*address, id.into()));
         }
     }
     found
@@ -191,7 +194,7 @@ mod tests {
     fn a_pod_that_runs_and_one_from_before_the_boot_need_nothing() {
         let observed = ObservedCni {
             results: [result(&id("a"), 2), result(&id("b"), 2), result(&id("c"), 3)].into(),
-            leases: [(address(2), format!("{}\r\neth0", id("a"))), (address(9), "evenkeel-probe\r\neth0".into())]
+            leases: [(address(2), format!("{}\r\neth0", id("a"))), (address(9), "default-theirs\r\neth0".into())]
                 .into(),
             running: [id("a")].into(),
         };
@@ -206,8 +209,15 @@ mod tests {
             running: [id("a"), id("b")].into(),
         };
         let lost = |last, digit| Finding::LostLease { address: address(last), content: id(digit) + "\r\neth0" };
-        let leaked = |last| Finding::LeakedLease(address(last));
-        let expected = [Finding::DamagedResult("empty".into()), lost(2, "a"), lost(3, "b"), leaked(4), leaked(5)];
+        let leaked = |last, holder| Finding::LeakedLease(address(last), holder);
+        assert!(leaked(4, String::new()).grace() > Duration::from_secs(300));
+        let expected = [
+            Finding::DamagedResult("empty".into()),
+            lost(2, "a"),
+            lost(3, "b"),
+            leaked(4, String::new()),
+            leaked(5, id("c")),
+        ];
         assert_eq!(findings(&observed), expected.into());
     }
 

@@ -5,10 +5,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, Read, Seek},
-    path::Path,
+    path::{Path, PathBuf},
+    time::Duration,
 };
 
-use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{
     bolt::{self, uvarint},
@@ -19,6 +20,7 @@ use super::{
 const JSON_TYPES: [&str; 2] = ["types.containerd.io/opencontainers/runtime-spec/", "github.com/containerd/cri/"];
 const COMMITTED: u8 = 3;
 const EXITS_BEFORE_REBUILD: u32 = 3;
+const REBUILDS_COUNT_FOR: Duration = Duration::from_secs(3600);
 
 /// What can be read of `meta.db`. Images and blobs are those of Kubernetes' namespace.
 #[derive(Debug, Default)]
@@ -35,7 +37,19 @@ pub struct Metadata {
 impl Metadata {
     pub fn read(file: &mut (impl Read + Seek)) -> io::Result<Self> {
         let mut found = Self::default();
-        let damage = bolt::read(file, &mut |path, value| found.add(path, value))?;
+        let mut unlabelled = BTreeSet::new();
+        let damage = bolt::read(file, &mut |path, value| {
+            // Keys come in order. Other clients can use Kubernetes' namespace too, but do not set this label.
+            match path {
+                [b"v1", b"k8s.io", b"containers", id, b"createdat"] => _ = unlabelled.insert(text(id)),
+                [b"v1", b"k8s.io", b"containers", id, b"labels", b"io.cri-containerd.kind"] => {
+                    unlabelled.remove(&text(id));
+                }
+                _ => {}
+            }
+            found.add(path, value);
+        })?;
+        found.has_other_containers |= !unlabelled.is_empty();
         found.damage = damage.or(found.damage);
         found.images.retain(|name, image| name.bytes().all(|byte| byte.is_ascii_graphic()) && image.is_complete());
         Ok(found)
@@ -101,6 +115,16 @@ impl Snapshots {
     }
 }
 
+/// Where the store's parts were when it was last sound.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Places {
+    /// The directories that are mounts or links.
+    pub disks: BTreeSet<PathBuf>,
+    /// The snapshotter used its usual directory.
+    pub has_snapshot_database: bool,
+}
+
 /// A database is absent if its file is missing or empty. containerd would then begin a new one, and forget the rest.
 #[derive(Debug, Default)]
 pub struct ObservedStore {
@@ -112,9 +136,20 @@ pub struct ObservedStore {
     pub has_snapshot_directories: bool,
     /// The directory of a layer that is listed, and not there.
     pub missing_layer: Option<u64>,
+    pub places: Places,
+    pub earlier_places: Places,
+    /// A directory that should be a mount or a link, and is not.
+    pub missing_disk: Option<PathBuf>,
+    /// Looked at only if a disk is missing.
+    pub lacks_blobs: bool,
 }
 
 impl ObservedStore {
+    /// A disk whose files only seem lost. If nothing is lost without it, the operator has moved them.
+    pub fn awaited_disk(&self) -> Option<&Path> {
+        self.missing_disk.as_deref().filter(|_| self.lacks_blobs || self.damage().is_some())
+    }
+
     /// Why the store must be rebuilt.
     pub fn damage(&self) -> Option<String> {
         let Some(metadata) = &self.metadata else {
@@ -127,7 +162,9 @@ impl ObservedStore {
             return None;
         }
         let Some(snapshots) = &self.snapshots else {
-            let had_one = metadata.has_overlay_snapshots || self.has_snapshot_directories;
+            // The snapshots may also be in a directory that the config has named until now.
+            let was_seen = metadata.has_overlay_snapshots && self.earlier_places.has_snapshot_database;
+            let had_one = was_seen || self.has_snapshot_directories;
             return had_one.then(|| "the snapshotter's metadata.db is empty or gone".into());
         };
         if let Some(damage) = &snapshots.damage {
@@ -137,11 +174,12 @@ impl ObservedStore {
     }
 }
 
-/// Whether containerd's config gives the overlayfs snapshotter another directory, or cannot be read.
+/// Whether containerd's config gives the overlayfs snapshotter another directory, or may.
 pub fn moves_snapshotter(config: &str) -> bool {
     let Ok(config) = toml::from_str::<serde_json::Value>(config) else { return true };
     let directory = config["plugins"]["io.containerd.snapshotter.v1.overlayfs"]["root_path"].as_str();
-    config["version"].is_null() || directory.is_some_and(|directory| !directory.is_empty())
+    let has_imports = config["imports"].as_array().is_some_and(|imports| !imports.is_empty());
+    config["version"].is_null() || has_imports || directory.is_some_and(|directory| !directory.is_empty())
 }
 
 /// The mount points that `/etc/fstab` has within containerd's root. While one is not mounted, its files only seem lost.
@@ -155,6 +193,11 @@ pub fn own_disks<'a>(fstab: &'a str, root: &Path) -> Vec<&'a Path> {
 pub fn has_duplicate_names(exits: u32, log: &str, is_changing: bool) -> bool {
     let says_so = |line: &str| line.contains("failed to recover state") && line.contains("is reserved for");
     exits >= EXITS_BEFORE_REBUILD && !is_changing && log.lines().any(says_so)
+}
+
+/// Whether rebuilding has twice not helped. `earlier` has the reason and the age of each rebuild.
+pub fn is_futile<'a>(reason: &str, earlier: impl Iterator<Item = (&'a str, Duration)>) -> bool {
+    earlier.filter(|(same, age)| *same == reason && *age < REBUILDS_COUNT_FOR).count() >= 2
 }
 
 /// With anything else in its `uuid` file, containerd fails each request for its status, and the node is not Ready.
@@ -259,7 +302,8 @@ mod tests {
         assert!(ObservedStore { has_blobs_or_tasks: true, ..ObservedStore::default() }.damage().is_some());
         let with = |has_overlay_snapshots, snapshotter_is_elsewhere| {
             let metadata = Some(Metadata { has_overlay_snapshots, ..Metadata::default() });
-            ObservedStore { metadata, snapshotter_is_elsewhere, ..ObservedStore::default() }.damage()
+            let earlier_places = Places { has_snapshot_database: true, ..Places::default() };
+            ObservedStore { metadata, snapshotter_is_elsewhere, earlier_places, ..ObservedStore::default() }.damage()
         };
         assert_eq!((with(false, false), with(true, true)), (None, None));
         assert!(with(true, false).is_some());
@@ -277,6 +321,40 @@ mod tests {
     fn only_a_disk_for_a_part_of_the_store_is_awaited() {
         let fstab = "/dev/a /c ext4\n/dev/b /c/content xfs\n#/dev/c /c/old xfs\n/dev/d /c/spare xfs noauto\n";
         assert_eq!(own_disks(fstab, Path::new("/c")), [Path::new("/c/content")]);
+    }
+
+    #[test]
+    fn a_snapshotter_that_was_never_seen_in_its_usual_place_has_lost_nothing() {
+        let metadata = Some(Metadata { has_overlay_snapshots: true, ..Metadata::default() });
+        assert_eq!(ObservedStore { metadata, ..ObservedStore::default() }.damage(), None);
+        assert!(moves_snapshotter("version = 3\nimports = ['/etc/more.toml']"));
+    }
+
+    #[test]
+    fn a_missing_disk_is_awaited_only_if_something_went_with_it() {
+        let is_awaited = |lacks_blobs, has_blobs_or_tasks| {
+            let missing_disk = Some("/c/part".into());
+            let store = ObservedStore { missing_disk, lacks_blobs, has_blobs_or_tasks, ..ObservedStore::default() };
+            store.awaited_disk().is_some()
+        };
+        assert!(is_awaited(true, false) && is_awaited(false, true) && !is_awaited(false, false));
+    }
+
+    #[test]
+    fn a_third_rebuild_for_one_reason_within_an_hour_is_futile() {
+        let after = |earlier: [(&str, u64); 2]| {
+            is_futile("gone", earlier.into_iter().map(|(reason, age)| (reason, Duration::from_secs(age))))
+        };
+        assert!(after([("gone", 90), ("gone", 30)]));
+        assert!(!after([("gone", 4000), ("gone", 30)]) && !after([("damaged", 90), ("gone", 30)]));
+    }
+
+    #[test]
+    fn a_container_without_the_cris_label_is_another_clients() {
+        let created = ("v1 k8s.io containers a createdat", &[1; 15][..]);
+        let label = ("v1 k8s.io containers a labels io.cri-containerd.kind", &b"sandbox"[..]);
+        assert!(Metadata::read(&mut database(&[created])).unwrap().has_other_containers);
+        assert!(!Metadata::read(&mut database(&[created, label])).unwrap().has_other_containers);
     }
 
     #[test]
