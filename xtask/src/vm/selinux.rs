@@ -73,6 +73,12 @@ fn has_label(state: &str) -> String {
     format!("ls -Z {state}/agent/evenkeel; stat -c %C {state}/agent/evenkeel | grep :{FILE_TYPE}:")
 }
 
+/// It can fail on a file that a running node has just removed, so it is to be retried. Its domain may write to a pipe,
+/// but not to the file that takes a script's output.
+fn relabel(paths: &str) -> String {
+    format!("restorecon -R {paths} 2>&1 | cat")
+}
+
 /// Only systemd's start of a new agent shows that the binary's label is good.
 fn restart_the_agent(vm: &mut Vm, state: &str) -> Result<()> {
     vm.on()?.sh("systemctl restart evenkeel")?;
@@ -94,7 +100,7 @@ fn run_pods(vm: &mut Vm) -> Result<()> {
 }
 
 fn restorecon(vm: &mut Vm) -> Result<()> {
-    vm.on()?.sh(&format!("restorecon -R {STATE} /etc/systemd/system"))?;
+    vm.on()?.until(&relabel(&format!("{STATE} /etc/systemd/system")))?;
     restart_the_agent(vm, STATE)?;
     let guest = vm.on()?;
     guest.sh(&format!("chcon --type var_lib_t {STATE}/agent/evenkeel"))?;
@@ -141,7 +147,7 @@ fn move_state(vm: &mut Vm) -> Result<()> {
         "evenkeel reset --yes; echo '{config}' >cluster.yaml
         evenkeel up -c cluster.yaml --bundle {OLDER_BUNDLE} --timeout 20m"
     ))?;
-    guest.sh(&format!("restorecon -R {MOVED_STATE}"))?;
+    guest.until(&relabel(MOVED_STATE))?;
     restart_the_agent(vm, MOVED_STATE)
 }
 
