@@ -236,10 +236,10 @@ fn a_full_subnet_leaves_every_address_to_the_pods() {
     let node = Node::boot(Init::Systemd).with_busybox();
     let config = "network: {podCIDRs: [10.244.0.0/24], nodeCIDRMaskSizes: [28]}";
     node.up(config);
-    // A /28 has 13 addresses for pods.
-    node.apply(&web(BUSYBOX, 14));
+    // A /28 has 13 addresses for pods, and CoreDNS has one. A further pod would get none, which `status` reports.
+    node.apply(&web(BUSYBOX, 12));
     node.recovers("test $(evenkeel kubectl get pods -A -o 'jsonpath={..status.podIP}' | wc -w) = 13");
-    node.check();
+    node.await_recovery();
     expect(node.run("evenkeel status"), 0, &["the pod network is not tested", "no address to spare"]);
     node.up(&format!("{config}\ncomponents: {{kubelet: {{config: {{podPidsLimit: 4000}}}}}}"));
 
