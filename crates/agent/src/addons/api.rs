@@ -93,6 +93,10 @@ impl Api {
         Ok(Some((Request::new(format!("{prefix}/{version}{scope}/{}", resource.name)), resource.namespaced)))
     }
 
+    pub async fn serves(&mut self, kind: &ObjectRef) -> bool {
+        matches!(self.find(kind).await, Ok(Some(_)))
+    }
+
     pub async fn get(&mut self, object: &ObjectRef) -> Result<Option<Value>> {
         let Some((collection, _)) = self.find(object).await? else { return Ok(None) };
         let found = self.client.request::<Plain>(collection.get(&object.name, &GetParams::default())?).await;

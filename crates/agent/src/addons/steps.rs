@@ -46,6 +46,8 @@ use crate::{
 };
 
 const ESTABLISHED_WITHIN: Duration = Duration::from_secs(30);
+/// Discovery lists a kind a moment after its CRD is established. If it never does, what uses the kind says so.
+const DISCOVERED_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Steps<'a> {
     pub cluster_store: &'a ClusterStore,
@@ -244,10 +246,21 @@ impl<'a> Steps<'a> {
 
     async fn await_established(&mut self, objects: Vec<&ObjectRef>) -> Result<()> {
         let since = Instant::now();
+        let mut kinds = Vec::new();
         for object in objects.into_iter().filter(|object| object.is_crd()) {
-            while self.api.get(object).await?.is_none_or(|live| health::of(&live, 0) != Health::Ready) {
-                ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established");
+            let crd = loop {
+                match self.api.get(object).await? {
+                    Some(live) if health::of(&live, 0) == Health::Ready => break live,
+                    _ => ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established"),
+                }
                 sleep(eager_pause(since)).await;
+            };
+            kinds.extend(crds::served_kinds(&crd));
+        }
+        let established = Instant::now();
+        for kind in &kinds {
+            while !self.api.serves(kind).await && established.elapsed() < DISCOVERED_WITHIN {
+                sleep(eager_pause(established)).await;
             }
         }
         Ok(())

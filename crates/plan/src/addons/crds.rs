@@ -7,15 +7,46 @@ use std::io::{self, Read};
 
 use evenkeel_config::manifest;
 use flate2::{Compression, read::MultiGzDecoder, write::GzEncoder};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::objects;
-use crate::kubernetes::views::Metadata;
+use super::objects::{self, ObjectRef};
+use crate::kubernetes::{json_view, views::Metadata};
 
 /// Helm's own limit for one unpacked archive.
 const LARGEST_CHART: u64 = 100 << 20;
 /// An archive can hold itself.
 const DEEPEST_ARCHIVE: usize = 16;
+
+#[derive(Default, Deserialize)]
+struct DefinitionSpec {
+    group: String,
+    names: Names,
+    versions: Vec<Version>,
+}
+
+#[derive(Default, Deserialize)]
+struct Names {
+    kind: String,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    name: String,
+    served: bool,
+}
+
+/// A reference with no name for each version in which a CRD's kind is served.
+pub fn served_kinds(crd: &Value) -> Vec<ObjectRef> {
+    let DefinitionSpec { group, names, versions } = json_view::read(&crd["spec"]);
+    let reference = |version: &Version| ObjectRef {
+        api_version: format!("{group}/{}", version.name),
+        kind: names.kind.clone(),
+        namespace: String::new(),
+        name: String::new(),
+    };
+    versions.iter().filter(|version| version.served).map(reference).collect()
+}
 
 /// The chart's archive without its templates and those of its subcharts. `None` if none of them has CRDs.
 pub fn without_templates(chart: &[u8]) -> Result<Option<Vec<u8>>, String> {
@@ -111,6 +142,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_kind_is_awaited_only_in_the_versions_that_are_served() {
+        let versions = json!([{"name": "v1beta1", "served": false}, {"name": "v1", "served": true}]);
+        let crd = json!({"spec": {"group": "lab.test", "names": {"kind": "Gadget"}, "versions": versions}});
+        let kinds = Vec::from_iter(served_kinds(&crd).into_iter().map(|kind| (kind.api_version, kind.kind)));
+        assert_eq!(kinds, [("lab.test/v1".to_owned(), "Gadget".to_owned())]);
+    }
 
     fn chart(files: &[(&str, &[u8])]) -> Vec<u8> {
         let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
