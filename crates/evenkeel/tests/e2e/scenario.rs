@@ -23,10 +23,14 @@ pub trait Fixture {
 
 pub type Scenario<S> = fn(&S);
 
-/// Calls [`run_all`] with the named functions.
+/// Calls [`run_all`] with the named functions. `long(f)` is a long variation, which runs only where ignored tests do.
 macro_rules! scenarios {
     ($fixture:expr, $($scenario:expr),+ $(,)?) => {
-        $crate::scenario::run_all(&$fixture, &[$((stringify!($scenario), $scenario)),+])
+        $crate::scenario::run_all(&$fixture, &[$((stringify!($scenario), {
+            #[allow(unused_imports, reason = "only some scenarios are long")]
+            use std::convert::identity as long;
+            $scenario
+        })),+])
     };
 }
 pub(crate) use scenarios;
@@ -39,11 +43,17 @@ pub fn run_all<S: Fixture>(fixture: &S, scenarios: &[(&str, Scenario<S>)]) {
 /// As [`run_all`], for scenarios that are made from the rows of a table.
 pub fn run_closures<S: Fixture>(fixture: &S, scenarios: &[(&str, impl Fn(&S))]) {
     let choice = env::var(CHOICE).unwrap_or_default();
+    let runs_long = !choice.is_empty() || env::args().any(|arg| arg == "--include-ignored" || arg == "--ignored");
+    let (scenarios, long): (Vec<_>, Vec<_>) =
+        scenarios.iter().partition(|(name, _)| runs_long || !name.starts_with("long("));
+    for (name, _) in long {
+        // Written past the test runner, which hides what a passing test prints.
+        writeln!(io::stderr(), "scenario {name} ... ignored").unwrap();
+    }
     let (chosen, skipped): (Vec<_>, Vec<_>) =
-        scenarios.iter().partition(|(name, _)| choice.split(',').any(|word| name.contains(word)));
+        scenarios.into_iter().partition(|(name, _)| choice.split(',').any(|word| name.contains(word)));
     assert!(!chosen.is_empty(), "{CHOICE} names none of this test's scenarios");
     if !skipped.is_empty() {
-        // Written past the test runner, which hides what a passing test prints.
         writeln!(io::stderr(), "{CHOICE} is set, so {} scenarios are SKIPPED", skipped.len()).unwrap();
     }
     let mut failed = Vec::new();
