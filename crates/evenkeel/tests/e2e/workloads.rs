@@ -26,7 +26,7 @@ fn a_fresh_host_runs_workloads_from_registries() {
         a_deployment_answers_by_name_and_kubectl_reaches_it,
         a_private_registry_needs_its_ca_and_its_password,
         a_mirror_stands_in_for_a_registry_that_does_not_exist,
-        a_chart_comes_from_the_private_registry,
+        long(a_chart_comes_from_the_private_registry),
     );
 }
 
