@@ -20,7 +20,7 @@ fn three_controllers_outlast_a_short_run_of_chaos() {
     let spec = Spec { hosts: 3, init: Init::Systemd, disk_gib: Some(6), ..Spec::default() };
     scenarios!(
         Cluster::create(spec, "").grown_to(3, 0),
-        doctor::a_lost_quorum_is_named_and_can_be_watched,
+        long(doctor::a_lost_quorum_is_named_and_can_be_watched),
         the_rounds_are_those_of_the_seed_and_nothing_is_lost
     );
 }

@@ -22,7 +22,7 @@ fn components_outlive_the_agent_and_come_back() {
         killed_components_come_back,
         frozen_components_come_back,
         the_operator_overrules_the_agent,
-        a_component_that_keeps_failing_backs_off,
+        long(a_component_that_keeps_failing_backs_off),
         logs_are_shown_followed_and_rotated,
         status_can_be_watched,
     );
