@@ -46,7 +46,7 @@ fn built_files_found_one_cluster_in_any_order() {
         cluster,
         started_in_reverse_they_make_the_sites_cluster,
         content::only_controllers_have_the_content_and_any_of_them_changes_it,
-        a_wiped_first_host_waits_while_cut_off_and_then_joins
+        long(a_wiped_first_host_waits_while_cut_off_and_then_joins)
     );
 }
 

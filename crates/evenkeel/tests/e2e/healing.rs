@@ -20,17 +20,17 @@ pub fn cluster(controllers: u8, workers: u8) -> Cluster {
 fn faults_of_the_network_are_repaired_or_reported() {
     scenarios!(
         cluster(1, 1),
-        faults::the_workload_notices_a_fault,
+        long(faults::the_workload_notices_a_fault),
         network_health::dropped_dns_is_reported_with_its_rule,
-        network_health::dropped_connections_from_other_nodes_are_reported_by_the_node_that_drops_them,
+        long(network_health::dropped_connections_from_other_nodes_are_reported_by_the_node_that_drops_them),
         network_repairs::flushed_rules_come_back,
         network_repairs::running_pods_are_attached_to_a_new_bridge,
         routing::services_are_reached_with_no_default_route,
         routing::the_clusters_traffic_keeps_its_routes_under_a_vpn,
-        network_repairs::a_damaged_file_is_set_aside_and_a_repeated_repair_is_one_event,
+        long(network_repairs::a_damaged_file_is_set_aside_and_a_repeated_repair_is_one_event),
         moving::a_node_keeps_its_address_beside_a_floating_one,
         faults::no_quick_fault_is_silent,
-        network_health::a_node_with_110_pods_is_healthy_and_tested,
+        long(network_health::a_node_with_110_pods_is_healthy_and_tested),
     );
 }
 
@@ -44,8 +44,8 @@ fn faults_of_disks_and_the_runtime_are_repaired_or_reported() {
         runtime_files::a_power_cut_that_damages_the_runtimes_files_is_repaired,
         runtime_files::a_damaged_database_of_containerd_is_rebuilt,
         runtime_files::the_cpu_managers_policy_can_be_changed_and_changed_back,
-        health::a_read_only_disk_and_then_an_unknown_pod_are_reported,
-        health::restarts_for_renewed_certificates_are_neither_wrong_nor_down,
+        long(health::a_read_only_disk_and_then_an_unknown_pod_are_reported),
+        long(health::restarts_for_renewed_certificates_are_neither_wrong_nor_down),
         // It leaves its flags in the config.
         health::a_rollouts_restarts_are_neither_wrong_nor_down,
     );

@@ -92,7 +92,7 @@ fn blank_hosts_are_deployed_over_ssh() {
         a_run_that_is_cut_off_is_finished_by_the_next,
         a_second_run_changes_nothing,
         an_edit_is_rolled_out_and_a_host_goes_only_when_pruned,
-        large_content_is_deployed,
+        long(large_content_is_deployed),
     );
 }
 
