@@ -239,7 +239,7 @@ fn hosts_on_one_segment_need_no_tunnel() {
         cluster,
         pods_are_routed_directly,
         host_ports_answer_on_loopback_without_iptables,
-        routes_are_repaired_while_the_api_is_away
+        long(routes_are_repaired_while_the_api_is_away)
     );
 }
 

@@ -53,9 +53,9 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
         rollouts::a_scheduler_flag_restarts_only_schedulers,
         |cluster| rollouts::a_bad_flag_touches_one_node(cluster, Component::Etcd),
         leaving::maintenance_drains_a_node_and_pauses_its_repairs,
-        availability::a_sick_etcd_restarts_no_api_server_and_stops_a_removal,
+        long(availability::a_sick_etcd_restarts_no_api_server_and_stops_a_removal),
         availability::the_first_controller_is_powered_off,
-        leaving::a_budget_holds_up_a_leave_which_can_be_called_off,
+        long(leaving::a_budget_holds_up_a_leave_which_can_be_called_off),
         leaving::a_worker_that_has_left_is_refused,
         leaving::a_dead_controller_is_removed_and_stays_out,
     );
@@ -86,10 +86,10 @@ fn joins_are_refused_undone_and_resumed_and_the_first_host_is_not_special() {
         joining::preflight_names_what_is_in_the_way,
         limits::large_requests_are_refused,
         limits::guessing_is_throttled_for_the_guesser_alone,
-        limits::slow_clients_hold_nobody_up,
+        long(limits::slow_clients_hold_nobody_up),
         leaving::the_last_controller_cannot_leave,
         joining::a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join,
         overview::two_voters_are_warned_of,
-        leaving::the_first_host_leaves_during_a_join_and_joins_again,
+        long(leaving::the_first_host_leaves_during_a_join_and_joins_again),
     );
 }
