@@ -116,7 +116,7 @@ fn two_controllers_work_behind_firewalld_and_ufw() {
         the_operators_unsaved_rules_have_survived,
         the_rules_outlast_reloads_and_restarts_with_no_agent,
         deleted_rules_come_back,
-        what_the_operator_has_narrowed_is_not_widened,
+        long(what_the_operator_has_narrowed_is_not_widened),
         reset_leaves_each_firewall_as_it_was,
     );
 }

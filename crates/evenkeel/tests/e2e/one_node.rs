@@ -31,7 +31,7 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         changes::a_change_restarts_only_its_component_and_is_recorded,
         changes::a_bad_change_is_rolled_back,
         bad_flags::a_misspelt_field_is_rolled_back,
-        bad_flags::a_misspelt_field_of_each_component_is_rolled_back,
+        long(bad_flags::a_misspelt_field_of_each_component_is_rolled_back),
         protection::etcd_has_priority_and_gets_it_without_a_restart,
         protection::pods_are_not_offered_all_memory_and_pids,
         changes::a_new_api_name_gets_a_new_certificate,
@@ -40,13 +40,13 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         repairs::deleted_objects_and_images_come_back,
         repairs::dns_follows_the_hosts_resolvers,
         repairs::etcd_is_not_started_on_an_empty_directory,
-        repairs::a_missing_state_directory_is_not_taken_for_a_fresh_host,
+        long(repairs::a_missing_state_directory_is_not_taken_for_a_fresh_host),
         containerd::a_pod_finds_the_usual_socket_and_may_dump_core,
         containerd::another_containerd_keeps_the_usual_socket,
         containerd::drop_ins_and_runtimes_take_effect_and_a_broken_one_is_named,
         containerd_registries::tokens_mirrors_and_certs_d_work_and_crictl_needs_no_flags,
         moving::a_single_node_follows_its_address,
-        moving::a_single_node_boots_with_another_address,
+        long(moving::a_single_node_boots_with_another_address),
     );
 }
 
