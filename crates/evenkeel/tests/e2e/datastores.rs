@@ -37,7 +37,7 @@ fn auxiliaries_bridge_the_way_to_three_controllers_and_a_datastore_is_kept_like_
         a_datastore_starts_with_no_pod_network_and_is_published,
         writes_go_on_when_the_second_controller_dies,
         the_auxiliaries_retire_when_the_third_has_joined,
-        a_broken_member_of_a_datastore_is_rebuilt,
+        long(a_broken_member_of_a_datastore_is_rebuilt),
         a_datastore_is_in_the_backup,
         a_reset_leaves_nothing_of_a_datastore,
     );

@@ -97,7 +97,7 @@ fn a_released_cluster_is_upgraded_and_outlasts_hosts_from_the_past() {
         memory_is_reserved_only_once_the_pods_fit,
         the_config_the_kubeconfig_and_the_volume_still_work,
         |cluster| older_disks::a_cloned_controller_stays_out(cluster, cluster.node(2)),
-        older_disks::no_secret_is_written_with_a_retired_key,
+        long(older_disks::no_secret_is_written_with_a_retired_key),
         the_token_and_the_backup_still_work,
     );
 }
