@@ -21,11 +21,11 @@ fn local_volumes_keep_to_their_size_and_their_data_is_accounted_for() {
         Cluster::create(spec, "").grown_to(1, 1),
         the_first_backup_is_made_at_once,
         a_pod_fills_only_its_claim_which_can_be_expanded,
-        a_claim_that_cannot_be_held_to_its_size_waits_and_says_why,
-        a_full_disk_takes_no_room_from_a_volume,
-        a_plain_directory_stays_one,
+        long(a_claim_that_cannot_be_held_to_its_size_waits_and_says_why),
+        long(a_full_disk_takes_no_room_from_a_volume),
+        long(a_plain_directory_stays_one),
         data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod,
-        a_restore_names_what_it_strands_and_so_does_status,
+        long(a_restore_names_what_it_strands_and_so_does_status),
         leave_and_reset_name_what_they_leave_behind,
     );
 }
