@@ -90,6 +90,6 @@ fn joins_are_refused_undone_and_resumed_and_the_first_host_is_not_special() {
         leaving::the_last_controller_cannot_leave,
         joining::a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join,
         overview::two_voters_are_warned_of,
-        long(leaving::the_first_host_leaves_during_a_join_and_joins_again),
+        leaving::the_first_host_leaves_during_a_join_and_joins_again,
     );
 }
