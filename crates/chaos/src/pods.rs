@@ -2,13 +2,14 @@
 
 use std::{
     io::{Read, Write},
-    net::{Ipv4Addr, SocketAddr, TcpStream},
+    net::{IpAddr, SocketAddr, TcpStream},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use evenkeel_api::status::Status;
 use evenkeel_lab::{Host, Lab};
+use evenkeel_plan::kubernetes::views::Pod;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -24,42 +25,6 @@ const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 #[derive(Deserialize)]
 struct List {
     items: Vec<Pod>,
-}
-
-#[derive(Deserialize)]
-struct Pod {
-    metadata: Metadata,
-    spec: Spec,
-    status: PodStatus,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Metadata {
-    name: String,
-    namespace: String,
-    deletion_timestamp: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Spec {
-    node_name: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct PodStatus {
-    phase: String,
-    #[serde(rename = "podIP")]
-    address: Option<Ipv4Addr>,
-    #[serde(default)]
-    conditions: Vec<Condition>,
-}
-
-#[derive(Deserialize)]
-struct Condition {
-    r#type: String,
-    status: String,
 }
 
 /// The pods run `evenkeel helper serve`, which answers with the pod's name. Every node has that image.
@@ -85,7 +50,7 @@ pub fn deploy(controller: &Host) -> Result<()> {
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": metadata,
-            "spec": {"selector": labels, "ports": [{"port": PORT}]},
+            "spec": {"selector": labels, "ports": [{"port": PORT}], "ipFamilyPolicy": "PreferDualStack"},
         },
         {
             "apiVersion": "apps/v1",
@@ -98,19 +63,26 @@ pub fn deploy(controller: &Host) -> Result<()> {
     controller.run(["evenkeel", "kubectl", "apply", "-f", MANIFEST])?.success().map(drop)
 }
 
-/// Succeeds if the pods are Ready, and each node reaches the Service, and every pod at its address and its host port.
+/// Succeeds if the pods are Ready, and each node reaches the Service, and every pod at its address and its host port,
+/// in each family that they have.
 pub fn check(lab: &Lab, nodes: &Nodes) -> Result<()> {
     let controller = inspect::controllers(lab, nodes)?.into_iter().next().context("there is no controller")?;
     let kubectl = "kubectl --request-timeout 10s get";
     let pods: List = inspect::json(&controller, &format!("{kubectl} pods -A -l 'k8s-app in (kube-dns,{NAME})'"))?;
-    let find_service = format!("exec evenkeel {kubectl} service -n {NAME} {NAME} -o 'jsonpath={{.spec.clusterIP}}'");
-    let service: Ipv4Addr = controller.sh(&find_service)?.success()?.parse()?;
+    let find_service = format!("exec evenkeel {kubectl} service -n {NAME} {NAME} -o 'jsonpath={{.spec.clusterIPs[*]}}'");
+    let mut targets = Vec::new();
+    for address in controller.sh(&find_service)?.success()?.split_whitespace() {
+        targets.push((SocketAddr::new(address.parse()?, PORT), NAME));
+    }
+    ensure!(!targets.is_empty(), "the Service {NAME} has no address");
 
     let hosts = nodes.keys().map(|number| lab.host(*number)).collect::<Result<Vec<_>>>()?;
-    let mut targets = vec![(SocketAddr::from((service, PORT)), NAME)];
     for host in &hosts {
-        let (name, address) = server_on(&host.name(), &pods.items)?;
-        targets.extend([((address, PORT).into(), name), ((host.address(), HOST_PORT).into(), name)]);
+        let (name, addresses) = server_on(&host.name(), &pods.items)?;
+        for address in addresses {
+            let of_host: IpAddr = if address.is_ipv4() { host.ipv4_address().into() } else { host.ipv6_address().into() };
+            targets.extend([((address, PORT).into(), name), ((of_host, HOST_PORT).into(), name)]);
+        }
     }
     for host in &hosts {
         for (target, name) in &targets {
@@ -121,20 +93,20 @@ pub fn check(lab: &Lab, nodes: &Nodes) -> Result<()> {
     Ok(())
 }
 
-/// The name and address of our pod on the node, if all of the node's pods are Ready.
-fn server_on<'a>(node: &str, pods: &'a [Pod]) -> Result<(&'a str, Ipv4Addr)> {
+/// The name and addresses of our pod on the node, if all of the node's pods are Ready.
+fn server_on<'a>(node: &str, pods: &'a [Pod]) -> Result<(&'a str, Vec<IpAddr>)> {
     let mut server = None;
-    for Pod { metadata, status, .. } in pods.iter().filter(|pod| pod.spec.node_name.as_deref() == Some(node)) {
-        let name = metadata.name.as_str();
-        ensure!(metadata.deletion_timestamp.is_none(), "{name} on {node} is Terminating");
+    for pod in pods.iter().filter(|pod| pod.spec.node_name == node) {
+        let name = pod.metadata.name.as_str();
+        ensure!(!pod.is_terminating(), "{name} on {node} is Terminating");
         // A ReplicaSet replaces a pod that has ended, and leaves the object.
-        if status.phase == "Failed" || status.phase == "Succeeded" {
+        if pod.has_finished() {
             continue;
         }
-        let is_ready = status.conditions.iter().any(|found| found.r#type == "Ready" && found.status == "True");
-        ensure!(is_ready, "{name} on {node} is {} and not Ready", status.phase);
-        if metadata.namespace == NAME {
-            server = status.address.map(|address| (name, address));
+        ensure!(pod.is_ready(), "{name} on {node} is {} and not Ready", pod.status.phase);
+        if pod.metadata.namespace.as_deref() == Some(NAME) && !pod.status.pod_ips.is_empty() {
+            let addresses = pod.status.pod_ips.iter().map(|address| address.ip.parse::<IpAddr>());
+            server = Some((name, addresses.collect::<Result<Vec<_>, _>>()?));
         }
     }
     server.with_context(|| format!("the DaemonSet {NAME} has no pod on {node}"))
@@ -160,20 +132,20 @@ mod tests {
         json!({
             "metadata": {"name": format!("{namespace}-a"), "namespace": namespace},
             "spec": {"nodeName": "n1"},
-            "status": {"phase": phase, "podIP": "10.244.0.2", "conditions": [{"type": "Ready", "status": ready}]},
+            "status": {"phase": phase, "podIPs": [{"ip": "10.244.0.2"}, {"ip": "fd00:244::2"}], "conditions": [{"type": "Ready", "status": ready}]},
         })
     }
 
     fn verdict(node: &str, other: Value) -> String {
         let pods: Vec<Pod> = serde_json::from_value(json!([pod(NAME, "Running", "True"), other])).unwrap();
-        server_on(node, &pods).map_or_else(|error| error.to_string(), |(name, address)| format!("{name} {address}"))
+        server_on(node, &pods).map_or_else(|error| error.to_string(), |(name, address)| format!("{name} {address:?}"))
     }
 
     #[test]
     fn a_pod_that_is_missing_stuck_or_not_ready_has_not_come_back() {
         let dns = |phase, ready| pod("kube-system", phase, ready);
-        assert_eq!(verdict("n1", dns("Running", "True")), "chaos-a 10.244.0.2");
-        assert_eq!(verdict("n1", dns("Failed", "False")), "chaos-a 10.244.0.2");
+        assert_eq!(verdict("n1", dns("Running", "True")), "chaos-a [10.244.0.2, fd00:244::2]");
+        assert_eq!(verdict("n1", dns("Failed", "False")), "chaos-a [10.244.0.2, fd00:244::2]");
         assert_eq!(verdict("n1", dns("Running", "False")), "kube-system-a on n1 is Running and not Ready");
         assert_eq!(verdict("n2", dns("Running", "True")), "the DaemonSet chaos has no pod on n2");
         let mut deleted = dns("Failed", "False");

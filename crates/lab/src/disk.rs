@@ -60,7 +60,10 @@ fn fill_etc(etc: &Path, spec: &Spec, number: u8) -> Result<()> {
         symlink("/dev/null", etc.join("systemd/system").join(unit))?;
     }
     symlink("../proc/self/mounts", etc.join("mtab"))?;
-    let peers: String = (1..=spec.hosts).map(|peer| format!("{} n{peer}\n", network::address(peer))).collect();
+    let mut peers = String::new();
+    for peer in 1..=spec.hosts {
+        peers.extend(network::addresses(spec.families, peer).iter().map(|address| format!("{address} n{peer}\n")));
+    }
     let files = [
         ("hostname", format!("n{number}\n")),
         ("hosts", format!("127.0.0.1 localhost\n::1 localhost\n{peers}")),

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     path::PathBuf,
     process::Command,
 };
@@ -44,8 +44,24 @@ impl Host {
         self.number
     }
 
-    pub fn address(&self) -> Ipv4Addr {
-        network::address(self.number)
+    /// The first of [`Host::addresses`].
+    pub fn address(&self) -> IpAddr {
+        self.addresses()[0]
+    }
+
+    /// One for each of the lab's families, with IPv4 first.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        network::addresses(self.record.spec.families, self.number)
+    }
+
+    /// What the host has if the lab has IPv4.
+    pub fn ipv4_address(&self) -> Ipv4Addr {
+        network::ipv4_address(self.number)
+    }
+
+    /// What the host has if the lab has IPv6.
+    pub fn ipv6_address(&self) -> Ipv6Addr {
+        network::ipv6_address(self.number)
     }
 
     pub fn is_on(&self) -> Result<bool> {

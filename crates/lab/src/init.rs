@@ -69,7 +69,7 @@ pub fn boot(host: &Host) -> Result<()> {
     sys::unshare(namespaces).context("cannot make the namespaces")?;
     make_private()?;
     rustix::system::sethostname(host.name().as_bytes())?;
-    network::plug_in(&host.switch()?, host.number, record.spec.mtu, host.is_partitioned())?;
+    network::plug_in(&host.switch()?, host.number, &record.spec, host.is_partitioned())?;
 
     enter_disk(host)?;
     mount_kernel_file_systems()?;

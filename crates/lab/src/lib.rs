@@ -2,7 +2,7 @@
 //!
 //! Each [`Host`] has its own processes, network, mounts, cgroups and disk, and borrows the machine's kernel and
 //! programs. The hosts of a [`Lab`] share one switch: `nN` is at `10.77.0.N`, and the switch itself at [`SWITCH`].
-//! Everything here needs root.
+//! With IPv6 they are at `fd00:77::N` and [`SWITCH_V6`]. Everything here needs root.
 //!
 //! ```no_run
 //! use evenkeel_lab::{Init, Lab, Share, Spec};
@@ -59,7 +59,7 @@ mod wait;
 pub use directory::DIRECTORY_VARIABLE;
 pub use host::Host;
 pub use lab::Lab;
-pub use network::{Loss, MACHINE, SWITCH};
+pub use network::{Loss, MACHINE, SWITCH, SWITCH_V6};
 pub use run::{Finished, Running};
 pub use rustix::process::Signal;
-pub use spec::{Init, Name, Share, Spec};
+pub use spec::{Families, Init, Name, Share, Spec};

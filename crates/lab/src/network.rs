@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{Read, Write},
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     os::fd::AsFd,
     path::Path,
     process::{self, Child, Stdio},
@@ -13,18 +13,43 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-use crate::{Spec, daemon, directory::write, sys};
+use crate::{Families, Spec, daemon, directory::write, sys};
 
 /// The switch's own address, which is the hosts' gateway.
-pub const SWITCH: Ipv4Addr = address(254);
+pub const SWITCH: Ipv4Addr = ipv4_address(SWITCH_NUMBER);
+/// The same, in a lab with IPv6.
+pub const SWITCH_V6: Ipv6Addr = ipv6_address(SWITCH_NUMBER);
+const SWITCH_NUMBER: u8 = 254;
 /// With an uplink, the address at which the hosts reach the machine's loopback.
 pub const MACHINE: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 2);
 const UPLINK_RANGE: &str = "10.78.0.0/24";
 const UPLINK_RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 3);
-const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
-pub const fn address(number: u8) -> Ipv4Addr {
+pub const fn ipv4_address(number: u8) -> Ipv4Addr {
     Ipv4Addr::new(10, 77, 0, number)
+}
+
+pub const fn ipv6_address(number: u8) -> Ipv6Addr {
+    Ipv6Addr::new(0xfd00, 0x77, 0, 0, 0, 0, 0, number as u16)
+}
+
+pub fn addresses(families: Families, number: u8) -> Vec<IpAddr> {
+    families.select(ipv4_address(number).into(), ipv6_address(number).into())
+}
+
+/// The commands of `ip` that give a link its addresses. Duplicate address detection would hold up each boot.
+fn add_addresses(families: Families, number: u8, link: &str) -> String {
+    let ipv4 = format!("address add {}/24 dev {link}", ipv4_address(number));
+    let ipv6 = format!("address add {}/64 dev {link} nodad", ipv6_address(number));
+    families.select(ipv4, ipv6).join("\n")
+}
+
+fn set_forwarding(families: Families, value: &str) -> Result<()> {
+    write("/proc/sys/net/ipv4/ip_forward".as_ref(), value)?;
+    if families.has_ipv6() {
+        write("/proc/sys/net/ipv6/conf/all/forwarding".as_ref(), value)?;
+    }
+    Ok(())
 }
 
 /// The same at every boot, so that no neighbour remembers a wrong one.
@@ -33,8 +58,8 @@ fn hardware_address(number: u8) -> String {
 }
 
 /// In a sealed lab nothing listens there, so a query fails at once.
-pub fn resolver(spec: &Spec) -> Ipv4Addr {
-    if spec.uplink { UPLINK_RESOLVER } else { SWITCH }
+pub fn resolver(spec: &Spec) -> IpAddr {
+    if spec.uplink { UPLINK_RESOLVER.into() } else { addresses(spec.families, SWITCH_NUMBER)[0] }
 }
 
 /// Does the work on a thread in that network namespace. Its sockets and children stay there.
@@ -52,12 +77,13 @@ pub fn become_switch(spec: &Spec) -> Result<Option<Child>> {
     ip(&format!(
         "link set lo up
          link add switch address {} mtu {} up type bridge
-         address add {SWITCH}/24 dev switch",
-        hardware_address(254),
-        spec.mtu
+         {}",
+        hardware_address(SWITCH_NUMBER),
+        spec.mtu,
+        add_addresses(spec.families, SWITCH_NUMBER, "switch"),
     ))?;
     // A router with no route says so, where anything else would leave the hosts to time out.
-    write(FORWARDING.as_ref(), "1")?;
+    set_forwarding(spec.families, "1")?;
     if !spec.uplink {
         return Ok(None);
     }
@@ -84,18 +110,21 @@ fn start_uplink() -> Result<Child> {
 }
 
 /// Sets up the caller's new network as that of a freshly booted host, with a cable to the switch.
-pub fn plug_in(switch: &Path, number: u8, mtu: u16, partitioned: bool) -> Result<()> {
+pub fn plug_in(switch: &Path, number: u8, spec: &Spec, partitioned: bool) -> Result<()> {
+    let Spec { mtu, families, .. } = *spec;
     // A new namespace inherits the machine's setting.
-    write(FORWARDING.as_ref(), "0")?;
+    set_forwarding(families, "0")?;
+    let gateways = addresses(families, SWITCH_NUMBER);
+    let routes: String = gateways.iter().map(|gateway| format!("route add default via {gateway}\n")).collect();
     ip(&format!(
         "link set lo up
          link add eth0 address {} mtu {mtu} type veth peer name n{number} mtu {mtu} netns {}
-         address add {}/24 dev eth0
+         {}
          link set eth0 up
-         route add default via {SWITCH}",
+         {routes}",
         hardware_address(number),
         switch.display(),
-        address(number),
+        add_addresses(families, number, "eth0"),
     ))?;
     connect(switch, number, !partitioned)
 }
@@ -103,7 +132,9 @@ pub fn plug_in(switch: &Path, number: u8, mtu: u16, partitioned: bool) -> Result
 /// A partitioned host keeps its carrier: its packets are lost, and nothing tells it so.
 pub fn connect(switch: &Path, number: u8, connected: bool) -> Result<()> {
     let port = if connected { "master switch" } else { "nomaster" };
-    within(switch, || ip(&format!("link set n{number} up {port}\nneighbour flush to {}", address(number))))?
+    let forget = |address: IpAddr| format!("neighbour flush to {address}\n");
+    let forget: String = addresses(Families::Dual, number).into_iter().map(forget).collect();
+    within(switch, || ip(&format!("link set n{number} up {port}\n{forget}")))?
 }
 
 /// Packets that the switch loses, in one direction.

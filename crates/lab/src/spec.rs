@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 const HOSTS: RangeInclusive<u8> = 1..=250;
 const MTUS: RangeInclusive<u16> = 576..=9000;
+const SMALLEST_IPV6_MTU: u16 = 1280;
 const SYSTEMD: [&str; 2] = ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"];
 
 /// A lab's name, which is safe as a file name.
@@ -67,6 +68,50 @@ impl Init {
     }
 }
 
+/// Which addresses the hosts have. They keep 127.0.0.1 and their link-local IPv6 address in any case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Families {
+    #[default]
+    Ipv4,
+    Ipv6,
+    Dual,
+}
+
+impl Families {
+    pub fn has_ipv4(self) -> bool {
+        self != Self::Ipv6
+    }
+
+    pub fn has_ipv6(self) -> bool {
+        self != Self::Ipv4
+    }
+
+    /// The value of `network.podCIDRs` for a cluster with these families.
+    pub fn pod_ranges(self) -> Vec<&'static str> {
+        self.select("10.244.0.0/16", "fd00:244::/56")
+    }
+
+    /// The value of `network.serviceCIDRs`.
+    pub fn service_ranges(self) -> Vec<&'static str> {
+        self.select("10.96.0.0/12", "fd00:96::/112")
+    }
+
+    /// Both settings, as YAML on one line, to put between the braces of `network: {}`.
+    pub fn network_settings(self) -> String {
+        format!("podCIDRs: {:?}, serviceCIDRs: {:?}", self.pod_ranges(), self.service_ranges())
+    }
+
+    /// IPv4 comes first.
+    pub(crate) fn select<T>(self, ipv4: T, ipv6: T) -> Vec<T> {
+        match self {
+            Self::Ipv4 => vec![ipv4],
+            Self::Ipv6 => vec![ipv6],
+            Self::Dual => vec![ipv4, ipv6],
+        }
+    }
+}
+
 pub(crate) fn systemd() -> Result<PathBuf> {
     let found = SYSTEMD.iter().map(PathBuf::from).find(|path| path.is_file());
     found.context("systemd is not installed on this machine; install it, or use the plain init")
@@ -102,11 +147,13 @@ pub struct Spec {
     /// The size of each host's disk, in GiB. Absent: the disk is a directory of the machine's.
     #[serde(default)]
     pub disk_gib: Option<u16>,
+    #[serde(default)]
+    pub families: Families,
 }
 
 impl Default for Spec {
     fn default() -> Self {
-        Self { hosts: 1, init: Init::Plain, uplink: false, mtu: 1500, shares: Vec::new(), disk_gib: None }
+        Self { hosts: 1, init: Init::Plain, uplink: false, mtu: 1500, shares: Vec::new(), disk_gib: None, families: Families::Ipv4 }
     }
 }
 
@@ -115,6 +162,11 @@ impl Spec {
     pub fn checked(&self) -> Result<Self> {
         ensure!(HOSTS.contains(&self.hosts), "a lab has {} to {} hosts", HOSTS.start(), HOSTS.end());
         ensure!(MTUS.contains(&self.mtu), "the MTU must be from {} to {}", MTUS.start(), MTUS.end());
+        if self.families.has_ipv6() {
+            ensure!(self.mtu >= SMALLEST_IPV6_MTU, "IPv6 needs an MTU of {SMALLEST_IPV6_MTU} or more");
+            ensure!(Path::new("/proc/sys/net/ipv6").exists(), "this machine's kernel has no IPv6");
+        }
+        ensure!(!self.uplink || self.families.has_ipv4(), "the uplink carries only IPv4, so its hosts need that family");
         let mut spec = self.clone();
         for Share { source, target, .. } in &mut spec.shares {
             *source = source.canonicalize().with_context(|| format!("cannot share {}", source.display()))?;
@@ -157,6 +209,13 @@ mod tests {
             assert!(bad.parse::<Name>().is_err(), "{bad}");
         }
         assert_eq!("ci-42".parse::<Name>().unwrap().as_str(), "ci-42");
+    }
+
+    #[test]
+    fn ipv6_is_refused_where_it_cannot_work() {
+        let refusal = |spec: Spec| spec.checked().unwrap_err().to_string();
+        assert!(refusal(Spec { families: Families::Dual, mtu: 1279, ..Spec::default() }).contains("MTU of 1280"));
+        assert!(refusal(Spec { families: Families::Ipv6, uplink: true, ..Spec::default() }).contains("only IPv4"));
     }
 
     #[test]

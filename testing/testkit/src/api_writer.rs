@@ -31,7 +31,8 @@ impl ApiWriter {
         let landed_on = |controller: &Host| {
             let client = Self::start(worker, kubectl, timeout)?;
             let server = worker.on_network(|| client.request("GET /api", ""))??;
-            ensure!(server.contains(&format!("\"{}:", controller.address())), "it landed elsewhere: {server}");
+            let wanted = SocketAddr::new(controller.address(), 6443).to_string();
+            ensure!(server.contains(&format!("\"{wanted}\"")), "it landed elsewhere: {server}");
             worker.on_network(|| client.write())??;
             Ok(client)
         };

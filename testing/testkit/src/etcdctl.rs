@@ -1,5 +1,7 @@
 //! `etcdctl` command lines for a controller's shell, with the API server's credentials.
 
+use std::net::SocketAddr;
+
 use anyhow::Result;
 use evenkeel_chaos::{etcdctl, processes};
 use evenkeel_config::Component;
@@ -16,5 +18,5 @@ pub fn to_local_member(controller: &Host) -> Result<String> {
 }
 
 pub(crate) fn local_url(controller: &Host) -> String {
-    format!("https://{}:2379", controller.address())
+    format!("https://{}", SocketAddr::new(controller.address(), 2379))
 }

@@ -4,7 +4,7 @@ mod chaos;
 mod join;
 mod up;
 
-use std::{ffi::OsString, net::Ipv4Addr, process::ExitCode};
+use std::{ffi::OsString, net::IpAddr, process::ExitCode};
 
 use clap::Subcommand;
 use evenkeel_lab::{Host, Lab, Name};
@@ -145,7 +145,9 @@ fn server_port(kubeconfig: &str) -> Option<u16> {
 struct Listed {
     lab: String,
     host: String,
-    address: Ipv4Addr,
+    address: IpAddr,
+    #[serde(rename = "secondaryAddress", skip_serializing_if = "Option::is_none")]
+    secondary_address: Option<IpAddr>,
     init: &'static str,
     on: bool,
     partitioned: bool,
@@ -160,7 +162,8 @@ fn list(listing: &Listing) -> Outcome {
             let partitioned = host.is_partitioned();
             let lab = lab.name().to_string();
             let address = host.address();
-            hosts.push(Listed { lab, host: host.name(), address, init, on, partitioned });
+            let secondary_address = host.addresses().get(1).copied();
+            hosts.push(Listed { lab, host: host.name(), address, secondary_address, init, on, partitioned });
         }
     }
     listing.print(&hosts, as_table)
@@ -170,7 +173,8 @@ fn as_table(hosts: &[Listed]) -> String {
     let row = |host: &Listed| {
         let power = if host.on { "on" } else { "off" };
         let state = if host.partitioned { format!("{power}, partitioned") } else { power.into() };
-        [host.lab.clone(), host.host.clone(), host.address.to_string(), host.init.into(), state]
+        let second = host.secondary_address.map(|address| format!(",{address}")).unwrap_or_default();
+        [host.lab.clone(), host.host.clone(), format!("{}{second}", host.address), host.init.into(), state]
     };
     table(["LAB", "HOST", "ADDRESS", "INIT", "STATE"], hosts.iter().map(row))
 }
@@ -192,6 +196,7 @@ mod tests {
     fn the_port_is_found_in_yaml_and_in_json() {
         assert_eq!(server_port("    server: https://10.77.0.1:7443\n  name: a"), Some(7443));
         assert_eq!(server_port(r#"{"server":"https://10.77.0.1:6443/","a":"b:1"}"#), Some(6443));
+        assert_eq!(server_port("server: https://[fd00:77::1]:7443\n"), Some(7443));
         assert_eq!(server_port("server: https://example\nport: 1"), None);
     }
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_lab::{Host, Init, MACHINE, Running, SWITCH, Share, Signal, Spec};
+use evenkeel_lab::{Families, Host, Init, Loss, MACHINE, Running, SWITCH, Share, Signal, Spec};
 use tempfile::TempDir;
 
 use crate::{boot, cgroups_named, eventually, sh};
@@ -21,6 +21,26 @@ fn connects(from: &Host, to: SocketAddr) -> bool {
 fn listen(host: &Host, port: u16) -> (TcpListener, SocketAddr) {
     let address = (host.address(), port).into();
     (host.on_network(|| TcpListener::bind(address)).unwrap().unwrap(), address)
+}
+
+#[test]
+fn hosts_get_their_families_and_faults_hit_ipv6_too() {
+    let addresses = "ip -brief address show eth0 scope global | xargs -n 1 | grep /";
+    let (_lab, only) = boot(Spec { families: Families::Ipv6, ..Spec::default() });
+    assert_eq!(sh(&only, &format!("{addresses}; ip -4 route; cat /etc/resolv.conf")), "fd00:77::1/64\nnameserver fd00:77::fe");
+
+    let (lab, first) = boot(Spec { hosts: 2, families: Families::Dual, ..Spec::default() });
+    let second = lab.host(2).unwrap();
+    assert_eq!(sh(&second, addresses), "10.77.0.2/24\nfd00:77::2/64");
+    let address = SocketAddr::from((second.ipv6_address(), 9000));
+    let _listener = second.on_network(|| TcpListener::bind(address)).unwrap().unwrap();
+    eventually("the hosts reach each other", || connects(&first, address));
+    second.partition().unwrap();
+    assert!(!connects(&first, address));
+    second.heal().unwrap();
+    eventually("the partition has healed", || connects(&first, address));
+    lab.lose_packets(&[Loss { from: Some(1), to: None, percent: 100 }]).unwrap();
+    assert!(!connects(&first, address));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::{Action, Fault, script};
 use crate::network_faults;
 
 /// How `status` names the chain of [`network_faults::block`].
-const THE_RULE: &[&str] = &["ip fault", "drops the packets"];
+const THE_RULE: &[&str] = &["inet fault", "drops the packets"];
 
 pub fn faults() -> Vec<Fault> {
     [of_rules(), of_routes(), of_links()].into_iter().flatten().collect()
@@ -14,8 +14,8 @@ pub fn faults() -> Vec<Fault> {
 
 fn of_rules() -> Vec<Fault> {
     let dropped = |name, hook, packets| Fault::reported(name, THE_RULE, block(hook, packets), unblock());
-    let notrack = "nft 'add table ip fault; add chain ip fault raw { type filter hook prerouting priority raw; }'
-        nft add rule ip fault raw iifname cni0 notrack";
+    let notrack = "nft 'add table inet fault; add chain inet fault raw { type filter hook prerouting priority raw; }'
+        nft add rule inet fault raw iifname cni0 notrack";
     vec![
         dropped("pods' DNS is dropped", "forward", "udp dport 53"),
         dropped("new connections from other nodes are dropped", "forward", "iifname flannel.1 ct state new"),
@@ -56,18 +56,18 @@ fn of_routes() -> Vec<Fault> {
     let default_route = format!("ip route replace default via {SWITCH}");
     let vpn = "ip link add vpn0 up type veth peer name vpn1; ip link set vpn1 up
         ip route add default dev vpn0 table 52; ip rule add pref 5270 lookup 52";
-    let halves_of_n1 =
-        |verb| script(format!("for half in 0 128; do ip route {verb} blackhole 10.244.0.$half/25; done"));
+    // The network probe is in the other half.
+    let half_of_n1 = |verb| script(format!("ip route {verb} blackhole 10.244.0.0/25"));
     vec![
         Fault::repaired("the default route is deleted", script("ip route delete default"))
             .undone_by(script(&default_route)),
         Fault::repaired("a VPN takes all routes", script(vpn))
             .undone_by(script("ip rule delete pref 5270; ip link delete vpn0")),
         Fault::reported(
-            "a blackhole route covers another node's pods",
-            &["no pod traffic passes"],
-            halves_of_n1("add"),
-            halves_of_n1("delete"),
+            "a blackhole route covers some of another node's pods",
+            &["a blackhole route to 10.244.0.0/25", "pods on n1"],
+            half_of_n1("add"),
+            half_of_n1("delete"),
         ),
         Fault::reported(
             "the node's address is deleted",

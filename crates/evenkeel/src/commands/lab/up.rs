@@ -14,10 +14,11 @@ use clap::{
     value_parser,
 };
 use evenkeel_api::assets::ExtraRequest;
-use evenkeel_config::{Cluster, Config};
+use evenkeel_config::{Cluster, Config, IpFamily, Loaded, Network};
 use evenkeel_host::files;
-use evenkeel_lab::{Init, Lab, Name, Share, Spec};
+use evenkeel_lab::{Families, Init, Lab, Name, Share, Spec};
 use evenkeel_plan::addons::helm::Remote;
+use ipnet::IpNet;
 
 use super::{invocation, join};
 use crate::{
@@ -51,6 +52,9 @@ pub struct Args {
     /// The MTU of the network between the hosts
     #[arg(long, value_name = "BYTES", default_value_t = Spec::default().mtu)]
     mtu: u16,
+    /// The hosts' addresses, and the cluster's unless its config names ranges [default: the config's, or ipv4]
+    #[arg(long, value_name = "FAMILY", value_parser = PossibleValuesParser::new(["ipv4", "ipv6", "dual"]).map(families_named))]
+    ip_family: Option<Families>,
     /// Give each host a disk of this size, which can fill up and loses unsynced writes in a power cut
     #[arg(long, value_name = "GIB")]
     disk: Option<u16>,
@@ -75,6 +79,46 @@ fn init_named(name: String) -> Init {
     if name == Init::Systemd.name() { Init::Systemd } else { Init::Plain }
 }
 
+fn families_named(name: String) -> Families {
+    match name.as_str() {
+        "ipv6" => Families::Ipv6,
+        "dual" => Families::Dual,
+        _ => Families::Ipv4,
+    }
+}
+
+fn families_of(network: &Network) -> Families {
+    match network.families()[..] {
+        [IpFamily::V6] => Families::Ipv6,
+        [_, _] => Families::Dual,
+        _ => Families::Ipv4,
+    }
+}
+
+/// Gives a config that names no ranges those of the hosts' families, and says whether that has changed it.
+fn fit_ranges(given: &mut Loaded, hosts: Families) -> Result<bool, Failure> {
+    let network = &mut given.config.cluster.network;
+    let needed = families_of(network);
+    if needed == hosts {
+        return Ok(false);
+    }
+    let is_of_ranges = |path: &String| {
+        ["podCIDRs", "serviceCIDRs", "nodeCIDRMaskSizes", "flannel"].iter().any(|key| path.starts_with(&format!("network.{key}")))
+    };
+    if given.origins.0.keys().any(is_of_ranges) {
+        if hosts == Families::Dual {
+            return Ok(false);
+        }
+        return Err(Failure::bad_input("the config has a pod range of a family that --ip-family does not give the hosts")
+            .hint("leave --ip-family out, and the hosts get the config's families"));
+    }
+    let parse = |ranges: Vec<&str>| ranges.into_iter().map(str::parse).collect::<Result<Vec<IpNet>, _>>();
+    network.pod_cidrs = parse(hosts.pod_ranges()).context("the lab has a bad pod range")?;
+    network.service_cidrs = parse(hosts.service_ranges()).context("the lab has a bad Service range")?;
+    network.node_cidr_mask_sizes = network.families().into_iter().map(IpFamily::default_node_prefix).collect();
+    Ok(true)
+}
+
 impl Args {
     pub fn run(self, name: &Name) -> Outcome {
         let binary = env::current_exe().context("cannot find this binary")?;
@@ -82,7 +126,8 @@ impl Args {
             return Err(Failure::bad_input(format!("{} is not a file", bundle.display()))
                 .hint("`evenkeel assets bundle --output FILE` makes a bundle"));
         }
-        let mut spec = self.spec().checked().map_err(|error| Failure::bad_input(format!("{error:#}")))?;
+        let check = |spec: Spec| spec.checked().map_err(|error| Failure::bad_input(format!("{error:#}")));
+        let mut spec = check(self.spec())?;
         if spec.hosts < self.nodes() {
             return Err(Failure::bad_input(format!("--hosts {} is too few for {} nodes", spec.hosts, self.nodes()))
                 .hint("leave --hosts out, or lower --controllers or --workers"));
@@ -98,7 +143,15 @@ impl Args {
         {
             return Err(Failure::bad_input("the config is not a file or a directory, and it is read more than once"));
         }
-        let given = self.config.as_deref().map(load_file).transpose()?.unwrap_or_default();
+        let mut given = self.config.as_deref().map(load_file).transpose()?.unwrap_or_default();
+        if self.ip_family.is_none() {
+            spec = check(Spec { families: families_of(&given.config.cluster.network), ..spec })?;
+        }
+        let config_file = match &self.config {
+            _ if fit_ranges(&mut given, spec.families)? => Some(given.config.in_full().context("cannot write the config")?.into_bytes()),
+            Some(path) => Some(self_contained(path, &given.config)?),
+            None => None,
+        };
         if !given.config.cluster.assets.binaries.is_empty() && !self.uplink {
             output::warn("n1 fetches assets.programs itself, and without --uplink it reaches nothing outside the lab");
         }
@@ -108,10 +161,11 @@ impl Args {
 
         let lab = Lab::create(name, &binary, &spec)?;
         for host in lab.hosts() {
-            output::note(format_args!("{} is on, at {}", host.name(), host.address()));
+            let addresses = Vec::from_iter(host.addresses().iter().map(ToString::to_string)).join(" and ");
+            output::note(format_args!("{} is on, at {addresses}", host.name()));
         }
-        if let Some(path) = &self.config {
-            lab.host(1)?.write(CONFIG_IN_HOST, self_contained(path, &given.config)?)?;
+        if let Some(text) = &config_file {
+            lab.host(1)?.write(CONFIG_IN_HOST, text)?;
             lab.host(1)?.set_mode(CONFIG_IN_HOST, 0o600)?;
             for (digest, content) in &given.content {
                 let beside = Path::new(CONFIG_IN_HOST).with_file_name(digest.to_string());
@@ -123,7 +177,7 @@ impl Args {
             let shell = invocation(name, "exec HOST");
             let down = invocation(name, "down");
             let hint = format!("the lab is still there: look around with `{shell}`, or remove it with `{down}`");
-            self.form_cluster(&lab).map_err(|failure| failure.hint(hint))?;
+            self.form_cluster(&lab, config_file.is_some()).map_err(|failure| failure.hint(hint))?;
         }
         self.say_what_next(name);
         Ok(ExitCode::SUCCESS)
@@ -133,12 +187,12 @@ impl Args {
         self.controllers.saturating_add(self.workers)
     }
 
-    fn form_cluster(&self, lab: &Lab) -> Result<(), Failure> {
+    fn form_cluster(&self, lab: &Lab, has_config: bool) -> Result<(), Failure> {
         let first = lab.host(1)?;
         let hosts = lab.hosts();
         let mut up = first.command("evenkeel");
         up.args(["up", "--bundle", BUNDLE_IN_HOST]);
-        if self.config.is_some() {
+        if has_config {
             up.args(["-c", CONFIG_IN_HOST]);
         }
         if !up.status().context("cannot run `evenkeel up` in n1")?.success() {
@@ -158,6 +212,7 @@ impl Args {
             mtu: self.mtu,
             shares: share.chain(bundle).collect(),
             disk_gib: self.disk,
+            families: self.ip_family.unwrap_or_default(),
         }
     }
 
@@ -207,6 +262,21 @@ fn self_contained(path: &Path, config: &Config) -> anyhow::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_cluster_gets_the_hosts_families_unless_its_config_names_ranges() {
+        let load = |text: &str| evenkeel_config::load("", text.as_bytes(), &|_| Err(ErrorKind::NotFound.into())).unwrap();
+        let cluster_on = |hosts, text| {
+            let mut given = load(text);
+            fit_ranges(&mut given, hosts).ok()?;
+            Some(families_of(&load(&given.config.in_full().unwrap()).config.cluster.network))
+        };
+        for hosts in [Families::Ipv4, Families::Ipv6, Families::Dual] {
+            assert_eq!(cluster_on(hosts, "network: {probe: false}"), Some(hosts));
+        }
+        let ipv4 = "network: {podCIDRs: [10.244.0.0/16]}";
+        assert_eq!([cluster_on(Families::Dual, ipv4), cluster_on(Families::Ipv6, ipv4)], [Some(Families::Ipv4), None]);
+    }
 
     #[test]
     fn another_chart_needs_another_bundle_and_other_values_do_not() {
