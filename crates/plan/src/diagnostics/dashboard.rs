@@ -10,11 +10,14 @@ use evenkeel_api::{
     membership::{Maintenance, Phase, Role},
     node_api::{EtcdMemberInfo, NodeInfo},
     rollout::view::{NodeProgress, View},
-    status::{ComponentStatus, Status},
+    status::Status,
 };
 use evenkeel_config::Component;
 
-use super::{overview::fault, planned_restarts};
+use super::{
+    overview::fault,
+    planned_restarts::{self, Changes, Severity},
+};
 use crate::{addons, node::conditions::DISKS};
 
 const LABEL_WIDTH: usize = 12;
@@ -74,57 +77,34 @@ impl From<&NodeInfo> for Row {
     }
 }
 
-/// What the page makes of something that does not work.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Severity {
-    Wrong,
-    /// Its node is applying a change.
-    Changing,
-    /// A controller's change explains it, or may be about to.
-    Waiting,
+fn label(severity: Severity) -> &'static str {
+    match severity {
+        Severity::Wrong => "WRONG",
+        Severity::Changing => "changing",
+        Severity::Waiting => "waiting",
+    }
 }
 
-impl Severity {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Wrong => "WRONG",
-            Self::Changing => "changing",
-            Self::Waiting => "waiting",
-        }
-    }
-
-    fn mark(self, is_healthy: bool) -> String {
-        match self {
-            _ if is_healthy => String::new(),
-            Self::Wrong => " DOWN".into(),
-            planned => format!(" {}", planned.label()),
-        }
+fn mark(severity: Severity, is_healthy: bool) -> String {
+    match severity {
+        _ if is_healthy => String::new(),
+        Severity::Wrong => " DOWN".into(),
+        planned => format!(" {}", label(planned)),
     }
 }
 
 impl DashboardData {
-    /// `is_transient`: a planned restart could explain it. `node` is absent for what is the whole cluster's.
-    fn severity(&self, node: Option<&str>, is_transient: bool) -> Severity {
+    fn changes(&self) -> Changes<'_> {
         let is_changing_controller = |row: &Row| row.role == Role::Controller && self.changing.contains(&row.name);
-        let is_new = node.is_some_and(|node| self.lately_healthy.contains(node));
-        if is_transient && node.is_some_and(|node| self.changing.contains(node)) {
-            Severity::Changing
-        } else if is_transient && (is_new || self.nodes.iter().any(is_changing_controller)) {
-            Severity::Waiting
-        } else {
-            Severity::Wrong
+        Changes {
+            changing: &self.changing,
+            lately_healthy: &self.lately_healthy,
+            affect_a_controller: self.nodes.iter().any(is_changing_controller),
         }
     }
 
-    fn severity_of_component(&self, status: &Status, component: &ComponentStatus) -> Severity {
-        let name = &status.node.name;
-        self.severity(Some(name), planned_restarts::is_explained(component, self.changing.contains(name)))
-    }
-
     fn severity_of_row(&self, row: &Row) -> Severity {
-        // A node that upgrades its evenkeel does not answer for a moment.
-        let is_restarting = !row.answers && self.changing.contains(&row.name);
-        self.severity(Some(&row.name), row.transient || is_restarting)
+        self.changes().of_node(&row.name, row.answers, row.transient)
     }
 
     /// A member fares as its node does: without a quorum, none is healthy.
@@ -152,7 +132,7 @@ pub fn draw(status: Option<&Status>, data: &DashboardData, now: i64, columns: us
     if faults.iter().all(|(severity, _)| *severity != Severity::Wrong) {
         entries.push(("OK", "nothing is known to be wrong".to_owned()));
     }
-    entries.extend(faults.into_iter().map(|(severity, what)| (severity.label(), what)));
+    entries.extend(faults.into_iter().map(|(severity, what)| (label(severity), what)));
     entries.extend(warnings.into_iter().map(|warning| ("warning", warning.clone())));
     entries.push(("", String::new()));
     entries.extend(summary(status, data, addons, now));
@@ -175,7 +155,7 @@ fn faults(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now:
         faults.push((Severity::Wrong, format!("etcd: {}; {hint}", advice.message)));
     }
     if let Some(why) = &data.trouble {
-        faults.push((data.severity(None, true), format!("the cluster does not answer: {why}")));
+        faults.push((data.changes().of_cluster(), format!("the cluster does not answer: {why}")));
     }
     faults.extend(status.iter().flat_map(|status| own_faults(status, data)));
     for row in data.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name)) {
@@ -188,14 +168,7 @@ fn faults(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now:
         faults.push((Severity::Wrong, format!("the rollout is {}: {}", rollout.state, failure.message)));
     }
     for (name, found) in addons.iter().filter(|(_, found)| found.state != addon::State::Ready) {
-        // A chart is upgraded once the nodes are done, and fails if that takes too long.
-        let severity = match found.state {
-            addon::State::Working => Severity::Changing,
-            addon::State::Failed => Severity::Wrong,
-            // Its pods may be on any node.
-            _ if !data.changing.is_empty() => Severity::Waiting,
-            _ => Severity::Wrong,
-        };
+        let severity = data.changes().of_addon(found.state);
         faults.push((severity, addons::describe(name, found)));
     }
     let backups = data.dates.as_ref().and_then(|dates| dates.backups);
@@ -214,13 +187,12 @@ fn own_faults(status: &Status, data: &DashboardData) -> Vec<(Severity, String)> 
     if (are_all_healthy || status.failure_of(DISKS).is_some())
         && let Some(fault) = fault(status)
     {
-        let is_transient = planned_restarts::is_transient(status, data.changing.contains(name));
-        faults.push((data.severity(Some(name), is_transient), format!("{name}: {fault}")));
+        faults.push((data.changes().of_status(status), format!("{name}: {fault}")));
     }
     for component in status.components.iter().filter(|component| !component.healthy) {
         let reason = component.reason.as_deref().unwrap_or("no reason is known");
         let text = format!("{name}: {} is {}: {reason}", component.name, component.state);
-        faults.push((data.severity_of_component(status, component), text));
+        faults.push((data.changes().of_component(name, component), text));
     }
     faults
 }
@@ -233,14 +205,14 @@ fn summary(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now
         let generation = status.generation;
         entries.push(("this node", format!("{name}, Kubernetes {version}, generation {generation}")));
         let components = status.components.iter().map(|component| {
-            format!("{}{}", component.name, data.severity_of_component(status, component).mark(component.healthy))
+            format!("{}{}", component.name, mark(data.changes().of_component(&status.node.name, component), component.healthy))
         });
         entries.push(("components", list(components)));
     }
     for (label, role) in [("controllers", Role::Controller), ("workers", Role::Worker)] {
         let rows = data.nodes.iter().filter(|row| row.role == role);
-        let mark = |row: &Row| data.severity_of_row(row).mark(row.fault.is_none());
-        entries.push((label, list(rows.map(|row| format!("{}{}{}", row.name, mark(row), row.note)))));
+        let state = |row: &Row| mark(data.severity_of_row(row), row.fault.is_none());
+        entries.push((label, list(rows.map(|row| format!("{}{}{}", row.name, state(row), row.note)))));
     }
     let member = |member: &EtcdMemberInfo| {
         let role = match member {
@@ -248,7 +220,7 @@ fn summary(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now
             EtcdMemberInfo { voter: false, .. } => " (learner)",
             _ => "",
         };
-        format!("{}{role}{}", member.name, data.severity_of_member(member).mark(member.healthy))
+        format!("{}{role}{}", member.name, mark(data.severity_of_member(member), member.healthy))
     };
     entries.push(("etcd", list(data.etcd.iter().map(member))));
     entries.extend(data.rollout.as_ref().map(|view| ("rollout", rollout(view))));

@@ -6,6 +6,7 @@ use std::{
 };
 
 use evenkeel_api::{
+    addons,
     membership::Member,
     rollout::progress::Stage,
     status::{ComponentState, ComponentStatus, StageState, Status},
@@ -45,13 +46,75 @@ pub fn is_transient(status: &Status, is_changing: bool) -> bool {
 }
 
 /// As [`is_transient`], for one component that is not healthy.
-pub fn is_explained(component: &ComponentStatus, is_changing: bool) -> bool {
+fn is_explained(component: &ComponentStatus, is_changing: bool) -> bool {
     let outlasts_the_api = [Component::Containerd, Component::Kubelet, Component::KubeProxy].contains(&component.name);
     match component.state {
         ComponentState::Stopped => false,
         // These exit when they cannot renew their leases.
         ComponentState::Backoff => ELECTED.contains(&component.name),
         _ => is_changing || !outlasts_the_api,
+    }
+}
+
+/// What to make of something that does not work.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    Wrong,
+    /// Its node is applying a change.
+    Changing,
+    /// A controller's change explains it, or may be about to.
+    Waiting,
+}
+
+/// The changes that are under way, which give each fault its [`Severity`].
+pub struct Changes<'a> {
+    /// The nodes that are applying a change, or have just done so.
+    pub changing: &'a BTreeSet<String>,
+    /// The nodes that were healthy a moment ago. A restart that explains their state may not be known yet.
+    pub lately_healthy: &'a BTreeSet<String>,
+    pub affect_a_controller: bool,
+}
+
+impl Changes<'_> {
+    /// For a cluster that does not answer.
+    pub fn of_cluster(&self) -> Severity {
+        if self.affect_a_controller { Severity::Waiting } else { Severity::Wrong }
+    }
+
+    pub fn of_status(&self, status: &Status) -> Severity {
+        let node = &status.node.name;
+        self.of_fault(node, is_transient(status, self.changing.contains(node)))
+    }
+
+    pub fn of_component(&self, node: &str, component: &ComponentStatus) -> Severity {
+        self.of_fault(node, is_explained(component, self.changing.contains(node)))
+    }
+
+    pub fn of_node(&self, node: &str, answers: bool, is_transient: bool) -> Severity {
+        // A node that upgrades its evenkeel does not answer for a moment.
+        let is_restarting = !answers && self.changing.contains(node);
+        self.of_fault(node, is_transient || is_restarting)
+    }
+
+    /// A chart is upgraded once the nodes are done, and fails if that takes too long.
+    pub fn of_addon(&self, state: addons::State) -> Severity {
+        match state {
+            addons::State::Working => Severity::Changing,
+            addons::State::Failed => Severity::Wrong,
+            // Its pods may be on any node.
+            _ if !self.changing.is_empty() => Severity::Waiting,
+            _ => Severity::Wrong,
+        }
+    }
+
+    fn of_fault(&self, node: &str, is_transient: bool) -> Severity {
+        if is_transient && self.changing.contains(node) {
+            Severity::Changing
+        } else if is_transient && (self.lately_healthy.contains(node) || self.affect_a_controller) {
+            Severity::Waiting
+        } else {
+            Severity::Wrong
+        }
     }
 }
 
