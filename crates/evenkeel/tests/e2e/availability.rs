@@ -26,6 +26,7 @@ pub fn each_controller_has_a_context_and_the_extra_names(cluster: &Cluster) {
     }
     for number in 1..=3 {
         assert!(servers.contains(&format!("https://10.77.0.{number}:6443")), "{servers:?}");
+        node.sh(&format!("{curl} 'https://[fd00:77::{number}]:6443/version'"));
         for name in [OUTSIDE_NAME, OUTSIDE_ADDRESS] {
             node.sh(&format!("{curl} --connect-to ::n{number}: https://{name}:6443/version"));
         }

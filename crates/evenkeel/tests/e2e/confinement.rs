@@ -25,6 +25,7 @@ pub const PLAIN_SYNC: Heartbeat = Heartbeat {
     reached: None,
     etcd_members: None,
     address: None,
+    secondary_address: None,
     refused_address: None,
     rollout_progress: None,
     version: None,
@@ -90,7 +91,13 @@ pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
     for certificate in ["kubelet", "kube-proxy", "kubelet-server"] {
         let curl =
             format!("curl -sS --insecure --cert {STATE}/pki/{certificate}.crt --key {STATE}/pki/{certificate}.key");
-        expect(cluster.node(4).run(&format!("{curl} https://n2:2379/version 2>&1 || exit 1")), 1, &[]);
+        // From a controller, because a worker's packets do not get to etcd.
+        for kind in ["crt", "key"] {
+            let file = cluster.node(4).host.read(format!("{STATE}/pki/{certificate}.{kind}")).unwrap();
+            cluster.node(1).host.write(format!("/root/worker.{kind}"), file).unwrap();
+        }
+        let etcd = "curl -sS --insecure --cert worker.crt --key worker.key https://10.77.0.2:2379/version";
+        expect(cluster.node(1).run(&format!("{etcd} 2>&1 || exit 1")), 1, &[]);
         expect(cluster.node(4).run(&format!("{curl} --fail https://n2:6443/api/v1/secrets")), 22, &[]);
     }
 }
@@ -108,12 +115,12 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
     // All that a node says of itself is its profile, and a certificate's names do not come from there.
     let profile = caller.post(server, SYNC, &PLAIN_SYNC).parsed::<MembershipView>().me.profile;
     let mut forged = profile.clone();
-    forged.endpoints.kubelet.set_ip(server.host.address().into());
+    forged.endpoints.kubelet.set_ip(server.host.address());
     caller.post(server, SYNC, &Heartbeat { profile: Some(forged), ..PLAIN_SYNC }).refusal();
     let issued: BTreeMap<String, String> = request("kubelet-server").parsed();
     worker.host.write("/root/issued.crt", &issued["kubelet-server"]).unwrap();
     let names = worker.sh("openssl x509 -noout -ext subjectAltName -in issued.crt | tail -n 1");
-    assert_eq!(names, "IP Address:10.77.0.4, DNS:n4");
+    assert_eq!(names, "IP Address:10.77.0.4, IP Address:FD00:77:0:0:0:0:0:4, DNS:n4");
     expect(worker.run(&format!("openssl verify -CAfile {STATE}/pki/ca.crt issued.crt")), 2, &[]);
 
     // Nor does its token admit a new node under such a name or address.
@@ -121,11 +128,15 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
     let token = cluster.token("--role worker");
     let names = ["kubernetes", "kubernetes.default.svc", "localhost", OUTSIDE_NAME, "n1", "n5"];
     let addresses = ["10.96.0.1", "127.0.0.1", OUTSIDE_ADDRESS, "10.77.0.1", "10.77.0.5"];
-    for (name, address) in names.map(|name| (name, "10.77.0.6")).into_iter().chain(addresses.map(|ip| ("n6", ip))) {
-        let identity = Identity { name: name.into(), address: address.parse().unwrap() };
+    let secondary_addresses = ["::1", "fd00:77::1", "fd00:77::5"];
+    let own = || Identity { secondary_address: "fd00:77::6".parse().ok(), ..Identity::new("n6", [10, 77, 0, 6]) };
+    let mut claims = Vec::from(names.map(|name| (name, Identity { name: name.into(), ..own() })));
+    claims.extend(addresses.map(|ip| (ip, Identity { address: ip.parse().unwrap(), ..own() })));
+    claims.extend(secondary_addresses.map(|ip| (ip, Identity { secondary_address: ip.parse().ok(), ..own() })));
+    for (claimed, identity) in claims {
         let mut profile = profile.clone();
-        profile.endpoints.kubelet.set_ip(identity.address.into());
-        profile.endpoints.node_api.set_ip(identity.address.into());
+        profile.endpoints.kubelet.set_ip(identity.address);
+        profile.endpoints.node_api.set_ip(identity.address);
         let id = evenkeel_pki::random_id().unwrap();
         let answer = stranger.post(
             server,
@@ -133,7 +144,7 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
             &Application { token_secret: token_secret(&token), id, identity, profile, generation: None },
         );
         answer.refusal();
-        assert!(answer.body.contains(if name == "n6" { address } else { name }), "{answer:?}");
+        assert!(answer.body.contains(claimed), "{answer:?}");
     }
     assert_eq!(server.node_list().len(), 5);
 }

@@ -51,7 +51,7 @@ impl<'a> Blocked<'a> {
 
 impl Drop for Blocked<'_> {
     fn drop(&mut self) {
-        self.0.run("nft delete table ip fault");
+        self.0.run("nft delete table inet fault");
     }
 }
 
@@ -59,12 +59,12 @@ pub fn dropped_dns_is_reported_with_its_rule(cluster: &Cluster) {
     let worker = cluster.node(2);
     let subnet = worker.sh("sed -n 's|^FLANNEL_SUBNET=\\(.*\\)\\.1/24$|\\1.0/24|p' /run/flannel/subnet.env");
     let blocked = Blocked::at(worker, "forward", &format!("iifname cni0 ip saddr {subnet} udp dport 53"));
-    await_failure(worker, &["pods get no answer from cluster DNS", "over UDP", "dport 53 drop", "ip fault forward"]);
+    await_failure(worker, &["pods get no answer from cluster DNS", "over UDP", "dport 53 drop", "inet fault forward"]);
     expect(cluster.node(1).run("evenkeel status"), 1, &["pods get no answer from cluster DNS"]);
     assert_eq!(failure(cluster.node(1)), None);
     drop(blocked);
     worker.check();
-    worker.until("! nft list table ip evenkeel-trace");
+    worker.until("! nft list table inet evenkeel-trace");
     // The probe closes its connections to the API server before any handshake.
     expect(cluster.node(1).run("grep 'TLS handshake error' /var/log/evenkeel/kube-apiserver.log"), 1, &[]);
     cluster.await_healthy();
@@ -75,11 +75,21 @@ pub fn dropped_connections_from_other_nodes_are_reported_by_the_node_that_drops_
     let worker = cluster.node(2);
     // Without DNS, because every replica of CoreDNS may be on the worker.
     let blocked = Blocked::at(worker, "forward", "iifname flannel.1 ct state new th dport != 53");
-    await_failure(worker, &["pods on n1 cannot reach this node's pods", "TCP or UDP", "ip fault forward"]);
+    await_failure(worker, &["pods on n1 cannot reach this node's pods", "TCP or UDP", "inet fault forward"]);
     expect(worker.run("evenkeel check"), 1, &["pods on n1 cannot reach"]);
     cluster.node(1).check();
     drop(blocked);
     worker.check();
+    cluster.await_healthy();
+}
+
+/// For a dual-stack cluster in which n4 is a worker.
+pub fn a_fault_of_the_second_family_alone_is_reported(cluster: &Cluster) {
+    let worker = cluster.node(4);
+    let blocked = Blocked::at(worker, "forward", "meta nfproto ipv6 iifname cni0 oifname flannel.1");
+    await_failure(worker, &["in IPv6, pods cannot reach pods on n", "inet fault forward"]);
+    assert_eq!(failure(cluster.node(1)), None);
+    drop(blocked);
     cluster.await_healthy();
 }
 
@@ -135,7 +145,7 @@ fn other_faults_of_the_pod_network_are_told_apart() {
 
 fn a_closed_tunnel_is_reported_by_its_own_node(cluster: &Cluster) {
     let blocked = Blocked::at(cluster.node(3), "input", "udp dport 8472");
-    await_failure(cluster.node(3), &["no pod traffic passes between this node and", "ip fault input"]);
+    await_failure(cluster.node(3), &["no pod traffic passes between this node and", "inet fault input"]);
     let of_others = [1, 2].map(|number| failure(cluster.node(number)).unwrap_or_default());
     assert!(of_others.iter().all(|reason| !reason.contains("n3")), "{of_others:?}");
     drop(blocked);
@@ -151,7 +161,7 @@ fn lost_large_packets_are_reported(cluster: &Cluster) {
 
 fn dns_that_is_dropped_only_between_nodes_is_reported(cluster: &Cluster) {
     let blocked = Blocked::at(cluster.node(1), "forward", "oifname flannel.1 udp dport 53");
-    await_failure(cluster.node(1), &["DNS", "ip fault forward"]);
+    await_failure(cluster.node(1), &["DNS", "inet fault forward"]);
     drop(blocked);
     cluster.await_healthy();
 }

@@ -26,6 +26,10 @@ pub fn every_node_reports_the_whole_cluster(cluster: &Cluster) {
         let roles = Vec::from_iter(listed.iter().map(|info| (&*info.identity.name, info.role)));
         assert_eq!(roles, [("n1", Controller), ("n2", Controller), ("n3", Controller), ("n4", Worker), ("n5", Worker)]);
         assert_eq!(BTreeSet::from_iter(listed.iter().map(|info| info.pod_subnet)).len(), 5);
+        assert_eq!(BTreeSet::from_iter(listed.iter().filter_map(|info| info.secondary_pod_subnet)).len(), 5);
+        for (info, number) in listed.iter().zip(1..) {
+            assert_eq!(info.identity.addresses(), cluster.node(number).host.addresses());
+        }
         for command in ["evenkeel status", "evenkeel node list"] {
             let table = node.until(command);
             assert!((1..=5).all(|number| table.contains(&format!("10.77.0.{number}"))), "{table}");

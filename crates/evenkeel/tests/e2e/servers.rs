@@ -1,5 +1,7 @@
 //! A web server on each of two nodes, which shows whether the cluster works with no help from evenkeel's own checks.
 
+use std::net::SocketAddr;
+
 use serde_json::json;
 
 use crate::{cluster::Cluster, fixtures::BUSYBOX, wait::recovers};
@@ -57,8 +59,9 @@ pub fn work(cluster: &Cluster) -> Result<(), String> {
     let mut from_a_host = Vec::new();
     for (number, service) in NODES.into_iter().zip(listed.split_whitespace()) {
         from_a_pod.push(format!("test $(busybox timeout 2 wget -qO- http://server-n{number}) = n{number}"));
-        for address in [service.to_owned(), format!("{}:{HOST_PORT}", cluster.node(number).host.address())] {
-            from_a_host.push(format!("curl -sSf --max-time 2 http://{address} | grep -x n{number}"));
+        let service = service.parse().map_err(|_| format!("`{service}` is no address"))?;
+        for address in [SocketAddr::new(service, 80), SocketAddr::new(cluster.node(number).host.address(), HOST_PORT)] {
+            from_a_host.push(format!("curl -sSf --max-time 2 'http://{address}' | grep -x n{number}"));
         }
     }
     for number in NODES {

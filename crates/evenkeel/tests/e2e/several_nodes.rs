@@ -1,20 +1,29 @@
 //! The clusters on which the scenarios with several nodes run. Each scenario builds on those before it.
 
 use evenkeel_config::Component;
-use evenkeel_lab::{Init, Spec};
+use evenkeel_lab::{Families, Init, Spec};
 
 use crate::{
     availability::{self, OUTSIDE_ADDRESS, OUTSIDE_NAME},
     cluster::Cluster,
-    confinement,
+    confinement, dual_stack,
+    guard::{self, ALLOWED_SOURCES, METRICS_PORT},
     harness::{await_output, expect, finish, scenarios},
-    joining, leaving, limits, moving, overlay, overview, rollouts, tokens,
+    joining, leaving, limits, moving, network_health, network_policy, overlay, overview, policy_enforcement, reset, rollouts, routing, tokens,
 };
 
-/// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
+/// Dual-stack. n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
 fn five_nodes() -> Cluster {
-    let config = format!("{}api: {{extraNames: [{OUTSIDE_NAME}, {OUTSIDE_ADDRESS}]}}\n", overlay::CONFIG);
-    let cluster = Cluster::create(Spec { hosts: 6, init: Init::Systemd, mtu: 1400, ..Spec::default() }, &config);
+    let config = format!(
+        "{}  allowedSourceRanges: {ALLOWED_SOURCES}
+api: {{extraNames: [{OUTSIDE_NAME}, {OUTSIDE_ADDRESS}]}}
+etcd: {{allowedSourceRanges: {ALLOWED_SOURCES}}}
+agent: {{metricsPort: {METRICS_PORT}}}
+",
+        overlay::CONFIG
+    );
+    let spec = Spec { hosts: 6, init: Init::Systemd, mtu: 1400, families: Families::Dual, ..Spec::default() };
+    let cluster = Cluster::create(spec, &config);
     let first = cluster.node(1);
     let before = first.status();
     // With `--raw`, kubectl does not open a broken watch again.
@@ -48,7 +57,16 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
         confinement::a_worker_is_refused_what_is_for_controllers,
         confinement::a_worker_cannot_pass_for_the_api_server_or_another_node,
         overlay::pods_reach_each_other_across_hosts,
+        dual_stack::pods_services_dns_and_node_ports_have_both_families,
+        long(network_health::a_fault_of_the_second_family_alone_is_reported),
+        network_policy::scenarios,
+        policy_enforcement::scenarios,
         overlay::the_overlay_is_in_flannels_format,
+        guard::the_tunnel_takes_packets_only_from_members,
+        guard::a_route_through_a_node_leads_to_no_pod,
+        guard::etcd_answers_only_controllers,
+        guard::the_rules_return_after_a_flush_even_while_the_api_is_away,
+        routing::ipv6_has_its_own_routes_and_rules,
         overlay::the_overlay_is_repaired,
         rollouts::a_scheduler_flag_restarts_only_schedulers,
         |cluster| rollouts::a_bad_flag_touches_one_node(cluster, Component::Etcd),
@@ -58,6 +76,8 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
         long(leaving::a_budget_holds_up_a_leave_which_can_be_called_off),
         leaving::a_worker_that_has_left_is_refused,
         leaving::a_dead_controller_is_removed_and_stays_out,
+        guard::a_node_that_has_gone_is_shut_out,
+        reset::nothing_of_either_family_stays,
     );
 }
 
@@ -70,6 +90,7 @@ fn five_hosts_outlast_more_losses_and_changed_addresses() {
         availability::the_other_controllers_are_lost_in_turn,
         availability::etcds_leader_is_partitioned,
         availability::all_hosts_are_powered_off_and_start_in_any_order,
+        moving::a_worker_follows_its_secondary_address,
         moving::a_controller_and_a_worker_follow_their_addresses,
         moving::two_controllers_swap_their_addresses,
     );
