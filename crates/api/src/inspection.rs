@@ -1,14 +1,14 @@
 //! What a node reports about itself on request, beyond its status. Each part is a message of the node API.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     path::PathBuf,
     str::FromStr,
 };
 
-use evenkeel_config::{Component, Sha256};
+use evenkeel_config::{Component, IpFamily, Sha256};
 use evenkeel_pki::{CertificateAuthority, Details};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -27,19 +27,21 @@ pub struct Contact {
     pub key: Sha256,
     pub endpoints: Endpoints,
     /// Absent if the contact comes from a node's membership view, which lacks other nodes' subnets.
-    pub pod_subnet: Option<Ipv4Net>,
+    pub pod_subnet: Option<IpNet>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_pod_subnet: Option<IpNet>,
 }
 
 impl From<&Member> for Contact {
     fn from(member: &Member) -> Self {
-        let Member { identity, role, key, profile, pod_subnet, .. } = member.clone();
-        Self { name: identity.name, role, key, endpoints: profile.endpoints, pod_subnet: Some(pod_subnet) }
+        let Member { identity, role, key, profile, pod_subnet, secondary_pod_subnet, .. } = member.clone();
+        Self { name: identity.name, role, key, endpoints: profile.endpoints, pod_subnet: Some(pod_subnet), secondary_pod_subnet }
     }
 }
 
 impl From<&Controller> for Contact {
     fn from(Controller { name, key, endpoints, .. }: &Controller) -> Self {
-        Self { name: name.clone(), role: Role::Controller, key: *key, endpoints: *endpoints, pod_subnet: None }
+        Self { name: name.clone(), role: Role::Controller, key: *key, endpoints: *endpoints, pod_subnet: None, secondary_pod_subnet: None }
     }
 }
 
@@ -92,7 +94,7 @@ pub struct Examination {
     /// Empty if the host's resolvers or cluster DNS answer nothing, so that there is nothing to compare.
     #[serde(default)]
     pub lookups: Vec<LookupTest>,
-    /// All of the host's resolvers are on loopback or have IPv6 addresses, and there is no relay to them.
+    /// All of the host's resolvers are on loopback or not of the primary family, and there is no relay to them.
     #[serde(default)]
     pub lacks_pod_resolver: bool,
     /// The line in which a CoreDNS on this node has reported a loop.
@@ -144,8 +146,8 @@ pub struct LookupTest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum DnsAnswer {
-    Addresses(Vec<Ipv4Addr>),
-    /// There is no such name, or it has no IPv4 address.
+    Addresses(Vec<IpAddr>),
+    /// There is no such name, or it has no address of the family that was asked for.
     NoAddress,
     Refused,
     ServerFailure,
@@ -166,6 +168,9 @@ pub struct PathTest {
     pub endpoints: Vec<PortTest>,
     /// Absent with another network provider.
     pub tunnel: Option<TunnelTest>,
+    /// The same for the pods' second family, if both nodes have it.
+    #[serde(default, rename = "secondaryTunnel", skip_serializing_if = "Option::is_none")]
+    pub secondary_tunnel: Option<TunnelTest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -181,6 +186,9 @@ pub struct PortTest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TunnelTest {
+    /// Of the pings.
+    #[serde(default = "ipv4")]
+    pub family: IpFamily,
     pub port: u16,
     /// The overlay's, which is the size of the largest ping.
     pub mtu: u32,
@@ -190,6 +198,10 @@ pub struct TunnelTest {
     /// Absent if it is not known.
     #[serde(default)]
     pub route: Option<PodRoute>,
+}
+
+fn ipv4() -> IpFamily {
+    IpFamily::V4
 }
 
 /// How the kernel sends packets to another node's pods.

@@ -1,27 +1,53 @@
 //! What nodes tell each other about their continuous test of the pod network.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
-use evenkeel_config::Sha256;
+use evenkeel_config::{IpFamily, Sha256};
 use serde::{Deserialize, Serialize};
 
 /// Where other nodes find a node's probe. It is an annotation of the Node, because a worker knows no other worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ProbeEndpoint {
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
+    /// On a node with a pod subnet of each family.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_address: Option<IpAddr>,
     pub mtu: u16,
     pub node_api: SocketAddr,
     /// The key that the node shows at its node API, and calls others with.
     pub key: Sha256,
 }
 
+impl ProbeEndpoint {
+    pub fn address_in(&self, family: IpFamily) -> Option<IpAddr> {
+        [self.address].into_iter().chain(self.secondary_address).find(|address| IpFamily::of(*address) == family)
+    }
+}
+
+/// The NetworkPolicies that select CoreDNS and limit its traffic, each as `NAMESPACE/NAME`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DnsPolicies {
+    /// Empty if they let everyone ask it.
+    pub ingress: Vec<String>,
+    /// They let no pod ask it.
+    pub admits_none: bool,
+    pub egress: Vec<String>,
+}
+
+impl DnsPolicies {
+    pub fn is_empty(&self) -> bool {
+        self.ingress.is_empty() && self.egress.is_empty()
+    }
+}
+
 /// Asks a node to measure the path to the caller. With the addresses it can tell if either has an outdated Node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathRequest {
     pub caller: String,
-    pub from: Ipv4Addr,
-    pub to: Ipv4Addr,
+    pub from: IpAddr,
+    pub to: IpAddr,
 }
 
 /// What one node has measured of the path to another's probe.

@@ -1,4 +1,4 @@
-//! The probe's network namespace, its link to the pods' bridge, and the lease of its address.
+//! The probe's network namespace, its link to the pods' bridge, and the leases of its addresses.
 //!
 //! Only the agent's descriptor holds the namespace, so the kernel removes it and its link when the agent ends.
 
@@ -6,7 +6,7 @@ use std::{
     collections::BTreeSet,
     fs::{self, File, OpenOptions},
     io::{self, ErrorKind, Write},
-    net::Ipv4Addr,
+    net::IpAddr,
     os::{
         fd::{AsFd, AsRawFd},
         unix::fs::{OpenOptionsExt, symlink},
@@ -18,24 +18,22 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use evenkeel_api::layout::BRIDGE;
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     host::facts::Interface,
     network::{
-        overlay::{Overlay, device_name, gateway},
+        overlay::{Overlay, device_name},
         probe::{self, LEASE_OWNER, LINK},
     },
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::{
     containerd::cni_files::leases,
     facts::names_in,
     files,
-    netlink::{
-        self,
-        veth::{self, link_named},
-    },
+    netlink::{self, link_named, veth},
     procfs,
 };
 
@@ -46,13 +44,23 @@ const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
 /// A cancelled task keeps running on its thread, and the next one must wait for it.
 static LOCK: Mutex<()> = Mutex::new(());
 
+/// In the namespace. With the first two, pods that remember an earlier holder of an address learn of the new one sooner.
+const SYSCTLS: [(&str, &str); 5] = [
+    ("net.ipv4.conf.all.arp_notify", "1"),
+    ("net.ipv6.conf.eth0.ndisc_notify", "1"),
+    ("net.ipv6.conf.eth0.accept_ra", "0"),
+    ("net.ipv6.conf.eth0.accept_dad", "0"),
+    ("net.ipv6.conf.eth0.disable_ipv6", "0"),
+];
+
 #[derive(Debug)]
 pub struct Attachment {
     namespace: File,
     host: File,
     /// The index of the host's end.
     link: u32,
-    pub address: Ipv4Addr,
+    /// One in each of the node's subnets, and with its prefix length.
+    pub addresses: Vec<IpNet>,
     pub mtu: u32,
 }
 
@@ -60,7 +68,7 @@ pub enum Attached {
     Yes(Arc<Attachment>),
     /// No pod has run since the boot, or the bridge was deleted.
     NoBridge,
-    NoFreeAddress,
+    NoFreeAddress(IpNet),
 }
 
 impl Attachment {
@@ -93,18 +101,23 @@ pub fn ensure(overlay: &Overlay, current: Option<Arc<Attachment>>) -> Result<Att
     let (Some(bridge), Some(device)) = (link_named(BRIDGE)?, link_named(&device_name(&overlay.vxlan))?) else {
         return remove_locked().map(|()| Attached::NoBridge);
     };
-    let Some(address) = lease(&leases(), overlay.subnet, current.as_ref().map(|current| current.address))? else {
-        return remove_locked().map(|()| Attached::NoFreeAddress);
-    };
+    let mut addresses = Vec::new();
+    for subnet in overlay.subnets() {
+        let mut held = current.iter().flat_map(|current| &current.addresses).map(IpNet::addr);
+        let Some(address) = lease(&leases(), subnet, held.find(|held| subnet.contains(held)))? else {
+            return remove_locked().map(|()| Attached::NoFreeAddress(subnet));
+        };
+        addresses.push(IpNet::new(address, subnet.prefix_len())?);
+    }
     // The overlay's device has the pods' MTU.
     let link = link_named(LINK)?.filter(|link| probe::is_attached(link, &bridge, device.mtu));
     if let (Some(current), Some(link)) = (current, link)
         && current.link == link.index
-        && current.address == address
+        && current.addresses == addresses
     {
         return Ok(Attached::Yes(current));
     }
-    let attachment = attach(&bridge, address, overlay.subnet, device.mtu);
+    let attachment = attach(&bridge, addresses, device.mtu);
     Ok(Attached::Yes(Arc::new(attachment.with_context(|| format!("cannot attach {LINK} to {BRIDGE}"))?)))
 }
 
@@ -116,8 +129,13 @@ pub fn remove() -> Result<()> {
 /// The link goes first, because a pod can have the address as soon as the lease is gone.
 fn remove_locked() -> Result<()> {
     detach()?;
+    release_all_but(&[])
+}
+
+fn release_all_but(kept: &[IpNet]) -> Result<()> {
     let directory = leases();
-    for address in leased(&directory).into_iter().filter(|address| is_ours(&directory, *address)) {
+    let others = leased(&directory).into_iter().filter(|address| kept.iter().all(|kept| kept.addr() != *address));
+    for address in others.filter(|address| is_ours(&directory, *address)) {
         files::remove_file(&directory.join(address.to_string()))?;
     }
     Ok(())
@@ -128,18 +146,22 @@ fn detach() -> Result<()> {
     link_named(LINK)?.iter().try_for_each(netlink::delete_link)
 }
 
-fn attach(bridge: &Interface, address: Ipv4Addr, subnet: Ipv4Net, mtu: u32) -> Result<Attachment> {
+fn attach(bridge: &Interface, addresses: Vec<IpNet>, mtu: u32) -> Result<Attachment> {
     // The kernel takes a moment to remove the link of an earlier agent.
     detach()?;
+    // The node may have lost a family.
+    release_all_but(&addresses)?;
     let namespace = new_namespace()?;
-    veth::create(LINK, bridge, namespace.as_fd(), probe::mac(address), mtu)?;
+    let mac = probe::mac(addresses.first().context("the node has no pod subnet")?.addr());
+    veth::create(LINK, bridge, namespace.as_fd(), mac, mtu)?;
     let link = link_named(LINK)?.context("it was deleted at once")?.index;
-    let attachment = Attachment { namespace, host: File::open(OF_THIS_THREAD)?, link, address, mtu };
-    let own = Ipv4Net::new(address, subnet.prefix_len())?;
+    let attachment = Attachment { namespace, host: File::open(OF_THIS_THREAD)?, link, addresses, mtu };
     attachment.enter(|| {
-        // Pods may remember an earlier holder of the address. Without this they only take longer to learn of the new one.
-        let _ = procfs::set_sysctl("net.ipv4.conf.all.arp_notify", "1");
-        veth::configure(own, gateway(subnet))
+        // The kernel may have no IPv6.
+        for (key, value) in SYSCTLS {
+            let _ = procfs::set_sysctl(key, value);
+        }
+        veth::configure(&attachment.addresses)
     })??;
     // A full /run must not stop the tests, which do not need this.
     let _ = symlink(format!("/proc/{}/fd/{}", std::process::id(), attachment.namespace.as_raw_fd()), NAMESPACE);
@@ -158,19 +180,20 @@ fn new_namespace() -> Result<File> {
 }
 
 /// The `host-local` plugin keeps a file for each address that it has given out, and skips any address that has one.
-fn leased(directory: &Path) -> BTreeSet<Ipv4Addr> {
+fn leased(directory: &Path) -> BTreeSet<IpAddr> {
     names_in(directory).iter().filter_map(|name| name.parse().ok()).collect()
 }
 
-fn is_ours(directory: &Path, address: Ipv4Addr) -> bool {
+fn is_ours(directory: &Path, address: IpAddr) -> bool {
     procfs::text(directory.join(address.to_string())).lines().next() == Some(LEASE_OWNER)
 }
 
 /// Keeps or takes the lease of the address that the probe should hold. `likely` saves reading the pods' leases.
-fn lease(directory: &Path, subnet: Ipv4Net, likely: Option<Ipv4Addr>) -> Result<Option<Ipv4Addr>> {
+fn lease(directory: &Path, subnet: IpNet, likely: Option<IpAddr>) -> Result<Option<IpAddr>> {
     loop {
         let leased = leased(directory);
-        let held = likely.iter().chain(leased.iter().rev()).copied().find(|address| is_ours(directory, *address));
+        let of_family = leased.iter().rev().filter(|address| IpFamily::of(**address) == IpFamily::of_range(subnet));
+        let held = likely.iter().chain(of_family).copied().find(|address| is_ours(directory, *address));
         let Some(wanted) = probe::address(subnet, &leased, held) else { return Ok(None) };
         if held == Some(wanted) {
             return Ok(held);
@@ -187,7 +210,7 @@ fn lease(directory: &Path, subnet: Ipv4Net, likely: Option<Ipv4Addr>) -> Result<
 }
 
 /// As the plugin does it, so that only one of the two gets the address.
-fn reserve(directory: &Path, address: Ipv4Addr) -> io::Result<()> {
+fn reserve(directory: &Path, address: IpAddr) -> io::Result<()> {
     fs::create_dir_all(directory)?;
     let path = directory.join(address.to_string());
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
@@ -203,7 +226,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let directory = directory.path();
         let subnet = "10.244.1.0/24".parse().unwrap();
-        let of = |last| Some(Ipv4Addr::new(10, 244, 1, last));
+        let of = |last: u8| Some(IpAddr::from([10, 244, 1, last]));
         let give_to_a_pod = |name| fs::write(directory.join(name), "sandbox\r\neth0").unwrap();
         give_to_a_pod("10.244.1.254");
         assert_eq!(lease(directory, subnet, None).unwrap(), of(253));
@@ -211,6 +234,9 @@ mod tests {
         // As after the leases were lost.
         give_to_a_pod("10.244.1.253");
         assert_eq!(lease(directory, subnet, of(253)).unwrap(), of(252));
-        assert_eq!(leased(directory).len(), 3);
+        // Both families' leases are in one directory.
+        assert_eq!(lease(directory, "fd00::/112".parse().unwrap(), None).unwrap(), "fd00::ffff".parse().ok());
+        assert_eq!(lease(directory, subnet, None).unwrap(), of(252));
+        assert_eq!(leased(directory).len(), 4);
     }
 }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use evenkeel_api::{layout::Layout, membership::Role};
+use evenkeel_config::Cluster;
 use evenkeel_plan::{
     diagnostics::doctor::cluster::{
         ClusterObjects,
@@ -30,6 +31,7 @@ use crate::{
         kube_api::{api, list_page},
         plain::Plain,
     },
+    kubernetes::cluster_dns,
     unix_time,
 };
 
@@ -56,11 +58,11 @@ pub(super) async fn connect(layout: &Layout, role: Role) -> Result<Client> {
 }
 
 /// For a controller. `probe` is the Job that its verification would create.
-pub async fn read(layout: &Layout, probe: Value) -> Result<ClusterObjects> {
+pub async fn read(layout: &Layout, cluster: &Cluster, probe: Value) -> Result<ClusterObjects> {
     let client = &connect(layout, Role::Controller).await?;
     let namespaces =
         timeout(API_ANSWERS_WITHIN, list(client, "v1", "Namespace")).await.context("the API does not answer")??;
-    let lists = timeout(LISTS_WITHIN, async { anyhow::Ok((list_all(client).await?, lacking_pods(client).await?)) });
+    let lists = timeout(LISTS_WITHIN, async { anyhow::Ok((list_all(client, cluster).await?, lacking_pods(client).await?)) });
     let (mut objects, of_workloads) = lists.await.context("the API is too slow to list them")??;
     let runs = dry_runs::all(probe, of_workloads, &namespaces);
     let count = runs.len();
@@ -81,7 +83,7 @@ pub async fn read(layout: &Layout, probe: Value) -> Result<ClusterObjects> {
 
 /// All or nothing: with a list missing, an object would be blamed for a Service or a claim that exists. For the same
 /// reason an object is listed before those that it refers to.
-async fn list_all(client: &Client) -> Result<ClusterObjects> {
+async fn list_all(client: &Client, cluster: &Cluster) -> Result<ClusterObjects> {
     let limit_ranges: Vec<Object> = list(client, "v1", "LimitRange").await?;
     Ok(ClusterObjects {
         now: unix_time(),
@@ -97,6 +99,7 @@ async fn list_all(client: &Client) -> Result<ClusterObjects> {
         volumes: list(client, "v1", "PersistentVolume").await?,
         storage_classes: list(client, "storage.k8s.io/v1", "StorageClass").await?,
         nodes: list(client, "v1", "Node").await?,
+        dns_policies: cluster_dns::policies(client, cluster, &ListParams::default()).await?,
         ..ClusterObjects::default()
     })
 }

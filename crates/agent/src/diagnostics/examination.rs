@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::Write,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
     sync::mpsc,
     thread,
@@ -18,7 +18,7 @@ use evenkeel_api::{
     node_state::NodeState,
     status::Status,
 };
-use evenkeel_config::Network;
+use evenkeel_config::{IpFamily, Network};
 use evenkeel_host::{
     logs,
     netlink::{self, routing},
@@ -30,6 +30,7 @@ use evenkeel_plan::{
 };
 use evenkeel_transport::reach;
 use futures::{StreamExt, future::join_all, stream};
+use ipnet::IpNet;
 use tokio::task::spawn_blocking;
 
 use super::{dates::dates, disk_usage, lookups};
@@ -59,7 +60,8 @@ pub async fn examine(
     let may_write = !status.as_ref().is_some_and(doctor::has_failing_disk);
     let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref(), may_write));
     let own = node.clone();
-    let lookups = spawn_blocking(move || own.as_ref().map_or(Ok((None, Vec::new())), lookups::test));
+    let may_ask_dns = status.as_ref().is_none_or(|status| status.dns_policies.ingress.is_empty());
+    let lookups = spawn_blocking(move || own.as_ref().filter(|_| may_ask_dns).map_or(Ok((None, Vec::new())), lookups::test));
     if let Some(node) = &node {
         let tests: Vec<_> = peers.iter().map(|peer| test_path(node, peer)).collect();
         paths = stream::iter(tests).buffered(PEERS_AT_ONCE).collect().await;
@@ -79,11 +81,12 @@ fn examine_host(layout: &Layout, node: Option<&NodeState>, may_write: bool) -> E
     let mut gaps = Vec::new();
     let can_relay =
         node.is_some_and(|node| dns_relay::is_possible(&node.generations.running_generation().config.cluster));
+    let network = node.map(|node| node.generations.running_generation().config.cluster.network.clone()).unwrap_or_default();
     Examination {
         dates: node.map(|node| or_gap(dates(layout, node), &mut gaps)).unwrap_or_default(),
         disks: or_gap(test_disks(layout, node.is_none_or(|node| node.role == Role::Controller), may_write), &mut gaps),
-        resolvers: or_gap(lookups::test_resolvers(node), &mut gaps),
-        lacks_pod_resolver: resolver::conf_for_pods().1.pod_resolvers().is_empty() && !can_relay,
+        resolvers: or_gap(lookups::test_resolvers(node, &network), &mut gaps),
+        lacks_pod_resolver: resolver::conf_for_pods(&network).1.pod_resolvers(&network).is_empty() && !can_relay,
         dns_loop: dns_loop(),
         gaps,
         ..Examination::default()
@@ -158,28 +161,31 @@ async fn test_path(node: &NodeState, peer: &Contact) -> PathTest {
         port: address.port(),
         is_open: reach::connects(address).await.is_ok(),
     };
-    let network = node.generations.running_generation().config.cluster.network.clone();
-    let other = peer.clone();
-    let tunnel = spawn_blocking(move || if is_itself { None } else { test_tunnel(&network, &other) });
+    let start_pings = |subnet: Option<IpNet>| {
+        let network = node.generations.running_generation().config.cluster.network.clone();
+        let host = peer.endpoints.node_api.ip();
+        spawn_blocking(move || test_tunnel(&network, subnet.filter(|_| !is_itself)?.network(), host))
+    };
+    let tunnel = start_pings(peer.pod_subnet);
+    let secondary = start_pings(node.secondary_pod_subnet.and(peer.secondary_pod_subnet));
     let endpoints = join_all(doctor::endpoints(node.role, peer, is_itself).into_iter().map(test_port)).await;
-    PathTest { to: peer.name.clone(), endpoints, tunnel: tunnel.await.ok().flatten() }
+    PathTest { to: peer.name.clone(), endpoints, tunnel: tunnel.await.ok().flatten(), secondary_tunnel: secondary.await.ok().flatten() }
 }
 
-fn test_tunnel(network: &Network, peer: &Contact) -> Option<TunnelTest> {
+/// `end` is the peer's end of the overlay.
+fn test_tunnel(network: &Network, end: IpAddr, host: IpAddr) -> Option<TunnelTest> {
     let port = network.vxlan_port()?;
-    let end = peer.pod_subnet?.network();
     let device = device_name(&network.vxlan);
-    let IpAddr::V4(host) = peer.endpoints.node_api.ip() else { return None };
     let mtu = netlink::interfaces().ok()?.into_iter().find(|link| link.name == device)?.mtu;
     let largest = u16::try_from(mtu).unwrap_or(u16::MAX);
     let sizes: Vec<_> = (SMALL_PING..=largest).rev().step_by(usize::from(largest / PING_SIZES).max(1)).collect();
     let largest_answered = ping::largest_answered(end, &sizes).ok()?.map(u32::from);
     let host_answers = largest_answered.is_some() || ping::largest_answered(host, &[SMALL_PING]).ok()?.is_some();
-    Some(TunnelTest { port, mtu, largest_answered, host_answers, route: pod_route(&device, end, host).ok() })
+    Some(TunnelTest { family: IpFamily::of(end), port, mtu, largest_answered, host_answers, route: pod_route(&device, end, host).ok() })
 }
 
 /// A tunnelled packet is routed twice: to the peer's end of the overlay, and then to its host.
-fn pod_route(device: &str, end: Ipv4Addr, host: Ipv4Addr) -> Result<PodRoute> {
+fn pod_route(device: &str, end: IpAddr, host: IpAddr) -> Result<PodRoute> {
     let routes = netlink::routes(&netlink::interfaces()?)?;
     let is_direct = routes.iter().any(|route| route.direct && route.destination.contains(&end));
     Ok(doctor::pod_route(device, is_direct, (end, routing::route_to(end)?), (host, routing::route_to(host)?)))

@@ -1,4 +1,4 @@
-//! Asks the host's resolvers and cluster DNS for the same names.
+//! Asks the host's resolvers and cluster DNS for the same names, in the primary family.
 
 use std::{io, net::SocketAddr, thread, time::Duration};
 
@@ -8,7 +8,7 @@ use evenkeel_api::{
     membership::Role,
     node_state::NodeState,
 };
-use evenkeel_config::COREDNS;
+use evenkeel_config::{COREDNS, IpFamily, Network};
 use evenkeel_host::{probe, resolver};
 use evenkeel_plan::{diagnostics::doctor, network::ranges::Ranges};
 
@@ -18,16 +18,16 @@ const RESOLVES_WITHIN: Duration = Duration::from_secs(6);
 
 /// Any answer counts. A resolver needs no other for this name.
 fn answers(address: SocketAddr) -> io::Result<bool> {
-    Ok(resolver::ask(address, "localhost", ANSWERS_WITHIN)? != DnsAnswer::Silent)
+    Ok(resolver::ask(address, "localhost", IpFamily::V4, ANSWERS_WITHIN)? != DnsAnswer::Silent)
 }
 
 /// Tests the resolvers that CoreDNS can forward to. A worker cannot: its config lacks the add-ons' values.
-pub(super) fn test_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
+pub(super) fn test_resolvers(node: Option<&NodeState>, network: &Network) -> Result<Vec<ResolverTest>> {
     if node.is_some_and(|node| node.role == Role::Worker) {
         return Ok(Vec::new());
     }
     let named = node.and_then(|node| doctor::named_resolvers(&node.generations.running_generation().config.cluster));
-    let of_host = || resolver::conf_for_pods().1.pod_resolvers().into_iter().map(|ip| (ip, 53).into()).collect();
+    let of_host = || resolver::conf_for_pods(network).1.pod_resolvers(network).into_iter().map(|ip| (ip, 53).into()).collect();
     let addresses: Vec<SocketAddr> = named.unwrap_or_else(of_host);
     let ask = |address| Ok(ResolverTest { address, answers: answers(address)? });
     addresses.into_iter().map(ask).collect::<io::Result<_>>().context("cannot ask a resolver")
@@ -41,15 +41,15 @@ pub(super) fn test(node: &NodeState) -> Result<(Option<DnsAnswer>, Vec<LookupTes
     };
     let cluster_dns = SocketAddr::from((ranges.dns_service(), 53));
     let (service, _) = ranges.probed_service(cluster);
-    let ask = || resolver::ask(cluster_dns, &service, RESOLVES_WITHIN);
+    let ask = || resolver::ask(cluster_dns, &service, ranges.primary_family(), RESOLVES_WITHIN);
     let of_probe = probe::within(ask)?.transpose()?;
     if !of_probe.clone().map_or_else(ask, Ok)?.is_final() {
         return Ok((of_probe, Vec::new()));
     }
-    Ok((of_probe, compare(cluster_dns, &cluster.network.cluster_domain)?))
+    Ok((of_probe, compare(cluster_dns, &cluster.network)?))
 }
 
-fn compare(cluster_dns: SocketAddr, cluster_domain: &str) -> Result<Vec<LookupTest>> {
+fn compare(cluster_dns: SocketAddr, network: &Network) -> Result<Vec<LookupTest>> {
     let mut of_host = Vec::new();
     for address in resolver::of_host() {
         if answers(address)? {
@@ -59,8 +59,8 @@ fn compare(cluster_dns: SocketAddr, cluster_domain: &str) -> Result<Vec<LookupTe
     if of_host.is_empty() {
         return Ok(Vec::new());
     }
-    let search = resolver::conf_for_pods().1.search;
-    let names = doctor::names_to_compare(&search, cluster_domain);
+    let search = resolver::conf_for_pods(network).1.search;
+    let names = doctor::names_to_compare(&search, &network.cluster_domain);
     thread::scope(|scope| {
         let start = |(name, search)| {
             let of_host = &of_host;
@@ -81,7 +81,7 @@ fn look_up(
     let mut of_host = DnsAnswer::Silent;
     for address in resolvers {
         if !of_host.is_final() {
-            of_host = resolver::ask(*address, &name, ANSWERS_WITHIN)?;
+            of_host = resolver::ask(*address, &name, IpFamily::of(cluster_dns.ip()), ANSWERS_WITHIN)?;
         }
     }
     // With `ndots:5`, a pod tries the search list before the name itself.
@@ -99,6 +99,6 @@ fn look_up(
 
 /// With another CNI there is no probe, and CoreDNS gives the host the same answers as it gives a pod.
 fn ask_as_pod(cluster_dns: SocketAddr, name: &str) -> io::Result<DnsAnswer> {
-    let ask = || resolver::ask(cluster_dns, name, RESOLVES_WITHIN);
+    let ask = || resolver::ask(cluster_dns, name, IpFamily::of(cluster_dns.ip()), RESOLVES_WITHIN);
     probe::within(ask)?.unwrap_or_else(ask)
 }

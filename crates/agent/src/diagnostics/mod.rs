@@ -9,6 +9,7 @@ mod logs;
 mod lookups;
 pub mod metrics;
 pub mod overview;
+pub mod policy_objects;
 pub mod routes;
 
 pub use self::{

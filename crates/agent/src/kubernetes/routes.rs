@@ -12,8 +12,7 @@ use evenkeel_config::COREDNS;
 use evenkeel_plan::{
     kubernetes::{
         node_object::{self, Registration, marks},
-        objects::{DNS_DEPLOYMENT, NAMESPACE},
-        views::{Deployment, Node},
+        views::Node,
     },
     membership::admission,
 };
@@ -25,10 +24,11 @@ use kube::{
 use serde_json::Value;
 use tracing::info;
 
+use super::cluster_dns::{self, ClusterDns};
 use crate::{
     clients::{
         RequestContext,
-        kube_api::{self, api, get_as, patch_as},
+        kube_api::{self, get_as, patch_as},
     },
     server::routes::{Answer, Authenticated, Body, RouteState},
 };
@@ -47,8 +47,13 @@ pub async fn repair(
     let (node, request) = converge(request, &nodes, &registration).await?;
     let Some(node) = node.filter(node_object::is_registered) else { return Ok(Json(None)) };
     let has_cluster_dns = request.store_context.cluster.has_addon(COREDNS);
-    let dns_is_available = !has_cluster_dns || dns_is_available(&state, &request).await?;
-    Ok(Json(Some(node_object::registered(&node, has_cluster_dns, dns_is_available))))
+    let dns = if has_cluster_dns {
+        let client = request.cluster_store.clients().get()?.kube.clone();
+        state.dns.get(|_| cluster_dns::read(&client, &request.store_context.cluster)).await?
+    } else {
+        ClusterDns::default()
+    };
+    Ok(Json(Some(node_object::registered(&node, has_cluster_dns, !has_cluster_dns || dns.is_available, dns.policies))))
 }
 
 /// Returns the Node, if there is one. Each try takes one step, and then starts again from what is there.
@@ -60,15 +65,19 @@ async fn converge(
     let mut is_counted = false;
     for _ in 0..MAX_TRIES {
         let member = request.member()?;
+        // What is there meanwhile may be the old Node, none, or one that its kubelet has made.
+        if member.rollout_progress.is_registering() {
+            return Err(anyhow!("the Node is being registered again").into());
+        }
         let node = get_as::<Node>(nodes, &member.identity.name).await?;
         if !node_object::is_managed(node.as_ref(), member) {
             return Ok((node, request));
         }
         let marks = request.membership().marks_of(&member.id);
         let claimed = marks::claim(node.as_ref(), member, &marks);
-        let other_subnet =
-            node.as_ref().and_then(node_object::pod_subnet).filter(|subnet| *subnet != member.pod_subnet);
-        if claimed != marks || other_subnet.is_some() {
+        let subnets = node.as_ref().map(node_object::pod_subnets).unwrap_or_default();
+        let has_other_subnets = subnets.iter().any(|subnet| !member.pod_subnets().contains(subnet));
+        if claimed != marks || has_other_subnets {
             if !is_counted {
                 request.cluster_store.count_change(member)?;
                 is_counted = true;
@@ -80,10 +89,7 @@ async fn converge(
                     return Ok(());
                 }
                 membership.marks.insert(member.id.clone(), claimed.clone());
-                match other_subnet {
-                    Some(subnet) => admission::adopt_subnet(membership, &member.id, subnet, &ranges),
-                    None => Ok(()),
-                }
+                if has_other_subnets { admission::adopt_subnets(membership, &member.id, &subnets, &ranges) } else { Ok(()) }
             });
             store.await?;
         } else if let Some(node) = node {
@@ -130,14 +136,4 @@ async fn apply(nodes: &Api<DynamicObject>, name: &str, patch: Value) -> Result<O
     };
     info!("set the labels and taints of the Node {name}");
     Ok(Some(patched))
-}
-
-async fn dns_is_available(state: &RouteState, request: &Authenticated) -> Result<bool> {
-    let deployments = api(&request.cluster_store.clients().get()?.kube, "apps/v1", "Deployment", Some(NAMESPACE));
-    // Whether that is the wanted CoreDNS is for its add-on to say.
-    let has_ready_replica = async |_| {
-        let deployment = get_as::<Deployment>(&deployments, DNS_DEPLOYMENT).await?;
-        Ok(deployment.is_some_and(|deployment| deployment.status.ready_replicas > 0))
-    };
-    state.dns.get(has_ready_replica).await
 }

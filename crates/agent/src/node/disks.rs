@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
-use anyhow::anyhow;
 use evenkeel_api::layout::Layout;
 use evenkeel_host::{
     disks::{is_noexec, test},
@@ -15,7 +14,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::runtime::reconciler::{Fault, Reconciler, Report};
+use crate::runtime::reconciler::{Fault, KnownFault, Reconciler, Report};
 
 /// Often enough to report within 30 s.
 const TEST_FILE_SYSTEMS_EVERY: Duration = Duration::from_secs(20);
@@ -118,12 +117,12 @@ impl Reconciler for Disks {
         let Ok(ended) = timeout(limit, self.running.insert(running)).await else {
             let fault = DiskFault::Hangs.describe(&self.directory.borrow());
             self.hung.send_replace(Some(fault.clone()));
-            return Err(anyhow!(fault).into());
+            return Err(KnownFault { kind: DiskFault::Hangs.kind(), message: fault }.into());
         };
         self.running = None;
         self.hung.send_if_modified(|hung| hung.take().is_some());
         self.faulty = None;
         let Some((directory, fault)) = ended? else { return Ok(()) };
-        Err(anyhow!(fault.describe(self.faulty.insert(directory))).into())
+        Err(KnownFault { kind: fault.kind(), message: fault.describe(self.faulty.insert(directory)) }.into())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
     time::{Duration, Instant},
 };
 
@@ -18,16 +18,20 @@ use evenkeel_plan::{
         objects::{self, NAMESPACE, PROBE_OF, ProbePod, ProbeWarning},
         views,
     },
-    network::cni_config::ForeignConfig,
+    network::{cni_config::ForeignConfig, probe::dns_policies},
 };
 use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, StreamExt, future::join_all};
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api,
     api::{DeleteParams, DynamicObject, ListParams, LogParams, PostParams},
 };
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    time::{sleep, timeout},
+    try_join,
+};
 
 use crate::{
     clients::{
@@ -35,6 +39,7 @@ use crate::{
         kube_api::{self, api, list_page},
     },
     components::probe,
+    kubernetes::cluster_dns,
     runtime::reconciler::{Fault, Reconciler, Report, eager_pause},
 };
 
@@ -69,8 +74,9 @@ pub struct Subject {
     pub processes: BTreeMap<Component, (u32, Probe)>,
     pub node: String,
     pub image: String,
+    pub pod_subnets: Vec<IpNet>,
     /// The name to resolve and its address. Absent while there is no pod network.
-    pub service: Option<(String, Ipv4Addr)>,
+    pub service: Option<(String, IpAddr)>,
 }
 
 impl Reconciler for Verify {
@@ -111,25 +117,50 @@ type ReportProgress<'a> = dyn Fn(String) + Send + Sync + 'a;
 /// Runs a pod on `node` that resolves the name of `service` to its address. Without one it only has to start.
 ///
 /// A node that is full is not at fault. With no free slot no pod runs, and with no free address one runs on the host's
-/// network. The network probe needs neither.
+/// network. The network probe needs neither. Nor is a NetworkPolicy a fault: where one may keep the pod from CoreDNS,
+/// the pod only has to start on the pod network.
 pub async fn run_probe(
     clients: &Clients,
     node: &str,
     image: &str,
-    service: Option<(String, Ipv4Addr)>,
+    service: Option<(String, IpAddr)>,
     report: &ReportProgress<'_>,
 ) -> Result<()> {
     let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
     let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(node)));
     let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.failed_to("remove the probe");
-    clear().await?;
-    let mut result = run_pod(clients, &jobs, node, image, service, report).await;
+    let may_ask_dns = async || {
+        let policies = cluster_dns::system_policies(&clients.kube, &ListParams::default()).await?;
+        anyhow::Ok(dns_policies::let_pod_ask(&policies, objects::probe_labels(node)))
+    };
+    let (_, may_ask) = try_join!(clear(), may_ask_dns())?;
+    let task = match service {
+        Some((name, address)) if may_ask => PodTask::Resolve(name, address),
+        Some(_) => PodTask::Start,
+        None => PodTask::StartOnHostNetwork,
+    };
+    let mut result = run_pod(clients, &jobs, node, image, task, report).await;
     if result.as_ref().is_err_and(|error| error.is::<NoAddress>()) {
         clear().await?;
-        result = run_pod(clients, &jobs, node, image, None, report).await;
+        result = run_pod(clients, &jobs, node, image, PodTask::StartOnHostNetwork, report).await;
+    }
+    // The policy may have come while the pod was starting.
+    if result.as_ref().is_err_and(|error| error.is::<Unresolved>()) && matches!(may_ask_dns().await, Ok(false)) {
+        result = Ok(());
     }
     result.and(clear().await.map(drop))
 }
+
+#[derive(PartialEq)]
+enum PodTask {
+    Resolve(String, IpAddr),
+    Start,
+    StartOnHostNetwork,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unresolved(String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -151,11 +182,16 @@ async fn run_pod(
     jobs: &Api<DynamicObject>,
     node: &str,
     image: &str,
-    service: Option<(String, Ipv4Addr)>,
+    task: PodTask,
     report: &ReportProgress<'_>,
 ) -> Result<()> {
-    let (name, address) = service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
-    let job = serde_json::from_value(objects::probe(node, image, &name, service.is_none()))?;
+    let on_host_network = task == PodTask::StartOnHostNetwork;
+    let (name, address) = match task {
+        PodTask::Resolve(name, address) => (name, address),
+        // An address resolves to itself.
+        _ => (Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST.into()),
+    };
+    let job = serde_json::from_value(objects::probe(node, image, &name, on_host_network))?;
     let job = jobs.create(&PostParams::default(), &job).await.failed_to("create the probe")?;
     let job = job.metadata.name.context("the probe has no name")?;
     let Some(pod) = await_pod(clients, node, &job, report).await? else { return Ok(()) };
@@ -168,7 +204,7 @@ async fn run_pod(
     };
     let line = timeout(POD_LOGS_WITHIN, read).await.context("the probe pod has written no line to its log")??;
     if line != format!("{name} {address}") {
-        bail!("a pod could not resolve {name} to {address} through cluster DNS; it said: {line}");
+        bail!(Unresolved(format!("a pod could not resolve {name} to {address} through cluster DNS; it said: {line}")));
     }
     Ok(())
 }

@@ -2,7 +2,10 @@
 
 use std::{sync::mpsc::Sender, time::Duration};
 
-use evenkeel_api::{diagnosis::Diagnosis, status::Progress};
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    status::{FaultKind, Progress},
+};
 use evenkeel_plan::components::supervise::backoff;
 use tokio::{
     sync::watch,
@@ -59,6 +62,14 @@ pub trait Reconciler: Send + 'static {
 #[error("{0}")]
 pub struct Awaiting(pub String);
 
+/// A [`Fault::Transient`] whose kind is reported with its condition.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct KnownFault {
+    pub kind: FaultKind,
+    pub message: String,
+}
+
 pub enum Fault {
     /// A retry may fix it.
     Transient(anyhow::Error),
@@ -88,6 +99,7 @@ struct Latest<T: Reconciler> {
     /// The round in which the run began.
     round: u64,
     progress: Progress<T::Output>,
+    fault_kind: Option<FaultKind>,
 }
 
 impl<T: Reconciler> Driver<T> {
@@ -129,6 +141,8 @@ pub(super) trait Rerunnable {
     fn rerun(&self);
     /// Whether a run that began after the last `rerun` has reported. A paused reconciler counts as one that has.
     fn has_rerun(&self) -> bool;
+    /// If the last run has ended with a [`KnownFault`].
+    fn fault_kind(&self) -> Option<FaultKind>;
 }
 
 impl<T: Reconciler> Rerunnable for Driver<T> {
@@ -139,6 +153,10 @@ impl<T: Reconciler> Rerunnable for Driver<T> {
     fn has_rerun(&self) -> bool {
         self.input.borrow().is_none()
             || self.latest.borrow().as_ref().is_some_and(|latest| latest.round == *self.round.borrow())
+    }
+
+    fn fault_kind(&self) -> Option<FaultKind> {
+        self.latest.borrow().as_ref()?.fault_kind
     }
 }
 
@@ -172,7 +190,7 @@ impl<T: Reconciler> Task<T> {
         let mut logged_error = String::new();
         loop {
             let round = *self.rounds.borrow_and_update();
-            let report = |progress: Progress<T::Output>| {
+            let publish = |progress: Progress<T::Output>, fault_kind: Option<FaultKind>| {
                 let is_same = |old: &Latest<T>| old.input == input && old.round == round && old.progress == progress;
                 if self.latest.borrow().as_ref().is_some_and(is_same) {
                     return;
@@ -180,9 +198,10 @@ impl<T: Reconciler> Task<T> {
                 if let Some(reason) = progress.reason() {
                     debug!(reconciler = %self.name, reason, "not done yet");
                 }
-                self.latest.send_replace(Some(Latest { input: input.clone(), round, progress }));
+                self.latest.send_replace(Some(Latest { input: input.clone(), round, progress, fault_kind }));
                 self.waker.wake();
             };
+            let report = |progress| publish(progress, None);
             let mut log_once = |error: &str| {
                 if logged_error != error {
                     warn!("{}: {error}", T::DOING);
@@ -207,9 +226,10 @@ impl<T: Reconciler> Task<T> {
                     T::EVERY
                 }
                 Err(Fault::Transient(error)) => {
+                    let kind = error.downcast_ref::<KnownFault>().map(|fault| fault.kind);
                     let error = format!("{error:#}");
                     log_once(&error);
-                    report(Progress::Retrying(error));
+                    publish(Progress::Retrying(error), kind);
                     failures += 1;
                     backoff(failures, fastrand::f64()).min(T::RETRIES_WITHIN)
                 }

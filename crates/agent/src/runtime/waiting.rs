@@ -59,7 +59,7 @@ pub(super) mod tests {
     pub fn healthy() -> Status {
         Status {
             healthy: true,
-            node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
+            node: Identity::new("n1", [192, 0, 2, 1]),
             role: Role::Worker,
             agent: Agent { pid: 1, version: String::new(), node_api: 1, repairs: BTreeMap::new() },
             generation: 1,
@@ -71,6 +71,7 @@ pub(super) mod tests {
             api: None,
             images: None,
             awaits_cni: false,
+        dns_policies: Default::default(),
             verifying: None,
             stages: vec![Stage { name: "core".into(), state: StageState::Done, reason: None }],
             conditions: Vec::new(),

@@ -92,7 +92,8 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
             );
             return None;
         }
-        Some(cluster_objects::read(layout, probe).await.map_err(|error| format!("{error:#}")))
+        let cluster = &node.generations.running_generation().config.cluster;
+        Some(cluster_objects::read(layout, cluster, probe).await.map_err(|error| format!("{error:#}")))
     };
     let own = async { examined_node(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await)) };
     let others = fleet.ask_others(ANSWERS_WITHIN, async |contact, client| {

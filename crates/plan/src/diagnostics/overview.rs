@@ -91,6 +91,7 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
         phase: member.phase,
         maintenance: member.maintenance,
         pod_subnet: member.pod_subnet,
+        secondary_pod_subnet: member.secondary_pod_subnet,
         healthy: fault.is_none(),
         answers: answer.is_ok(),
         awaits_cni: answer.as_ref().is_ok_and(|status| status.awaits_cni),

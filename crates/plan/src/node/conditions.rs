@@ -2,7 +2,7 @@
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
-    status::{ConditionState, ConditionStatus, Progress, Stage, StageState},
+    status::{ConditionState, ConditionStatus, FaultKind, Progress, Stage, StageState},
 };
 
 /// The condition that all components run and are healthy.
@@ -15,6 +15,12 @@ pub const DISKS: &str = "disks";
 pub const PODS: &str = "pods";
 /// The condition that the kubelet is short of neither disk space, memory nor PIDs.
 pub const PRESSURE: &str = "pressure";
+/// The condition that a probe pod has run.
+pub const VERIFICATION: &str = "verification";
+/// The condition that the cluster's ranges have their routes and routing rules.
+pub const ROUTING: &str = "routing";
+/// The condition that the scheduled backups are made.
+pub const BACKUPS: &str = "backups";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StageName {
@@ -76,6 +82,7 @@ pub struct Condition {
     pub name: String,
     pub affects: Affects,
     pub progress: Progress,
+    pub fault_kind: Option<FaultKind>,
 }
 
 /// All of a node's conditions, in the order in which they were registered.
@@ -175,6 +182,7 @@ impl Condition {
             state: self.state(),
             reason: self.progress.reason().map(String::from),
             hint: if let Progress::Failed(diagnosis) = &self.progress { diagnosis.hint.clone() } else { None },
+            kind: self.fault_kind.filter(|_| self.state().is_failing()),
         }
     }
 }
@@ -186,7 +194,7 @@ mod tests {
     const CORE: Affects = Affects::stage(StageName::Core);
 
     fn conditions<const N: usize>(all: [(&str, Affects, Progress); N]) -> Conditions {
-        Conditions(all.map(|(name, affects, progress)| Condition { name: name.into(), affects, progress }).into())
+        Conditions(all.map(|(name, affects, progress)| Condition { name: name.into(), affects, progress, fault_kind: None }).into())
     }
 
     fn failed(message: &str) -> Progress {

@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_api::layout::{self, Layout};
+use evenkeel_api::{
+    layout::{self, Layout},
+    status::FaultKind,
+};
 
 use crate::host::directories::{CNI_RESULTS, POD_LOGS, SHIM_SOCKETS};
 
@@ -53,6 +56,16 @@ pub enum DiskFault {
 }
 
 impl DiskFault {
+    pub fn kind(&self) -> FaultKind {
+        match self {
+            Self::NoInodes => FaultKind::NoInodes,
+            Self::Full => FaultKind::DiskFull,
+            Self::Hangs => FaultKind::DiskHangs,
+            Self::NoExec => FaultKind::NoExec,
+            Self::ReadOnly | Self::Fails(_) => FaultKind::Other,
+        }
+    }
+
     /// It holds no figure that changes, so that a lasting fault is logged once.
     pub fn describe(&self, directory: &Path) -> String {
         let what = match self {

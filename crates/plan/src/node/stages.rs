@@ -140,6 +140,8 @@ mod tests {
                 pressure: None,
                 readiness,
                 pod_subnet: None,
+                secondary_pod_subnet: None,
+                dns_policies: Default::default(),
                 dns_is_available,
                 has_cluster_dns: true,
             })),

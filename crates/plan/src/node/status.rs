@@ -179,7 +179,7 @@ pub(crate) mod tests {
         };
         Status {
             healthy: true,
-            node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
+            node: Identity::new("n1", [192, 0, 2, 1]),
             role: Role::Controller,
             agent: Agent { pid: 1, version: String::new(), node_api: 1, repairs: BTreeMap::new() },
             generation: 1,
@@ -191,6 +191,7 @@ pub(crate) mod tests {
             api: None,
             images: None,
             awaits_cni: false,
+        dns_policies: Default::default(),
             verifying: None,
             stages: Vec::new(),
             conditions: Vec::new(),

@@ -2,10 +2,11 @@
 
 use std::{
     io::{self, ErrorKind},
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
+use evenkeel_config::IpFamily;
 use evenkeel_host::probe::Attachment;
 use evenkeel_plan::network::probe::faults::Answer;
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -24,12 +25,12 @@ const LONGEST_REPLY: usize = 1024;
 pub enum Origin<'a> {
     Pod(&'a Attachment),
     /// From this address of the host, or from the one that its routes choose.
-    Host(Option<Ipv4Addr>),
+    Host(Option<IpAddr>),
 }
 
 impl Origin<'_> {
     pub async fn connect(self, to: SocketAddr) -> io::Result<TcpStream> {
-        let socket = self.open(TcpSocket::new_v4)?;
+        let socket = self.tcp_socket(to.ip())?;
         if let Self::Host(Some(address)) = self {
             socket.bind((address, 0).into())?;
         }
@@ -38,7 +39,8 @@ impl Origin<'_> {
 
     /// Sends a datagram, and returns the beginning of the reply.
     pub async fn exchange(self, to: SocketAddr, request: &[u8]) -> io::Result<Vec<u8>> {
-        let socket = self.bind_udp(0)?;
+        let from = if let Self::Host(Some(address)) = self { address } else { IpFamily::of(to.ip()).unspecified() };
+        let socket = self.bind_udp((from, 0).into())?;
         socket.connect(to).await?;
         socket.send(request).await?;
         let mut reply = vec![0; LONGEST_REPLY];
@@ -47,14 +49,18 @@ impl Origin<'_> {
         Ok(reply)
     }
 
-    pub fn bind_udp(self, port: u16) -> io::Result<UdpSocket> {
-        let address = if let Self::Host(Some(address)) = self { address } else { Ipv4Addr::UNSPECIFIED };
-        let socket = self.open(|| std::net::UdpSocket::bind((address, port)))?;
+    /// In the family of that address.
+    pub fn tcp_socket(self, address: IpAddr) -> io::Result<TcpSocket> {
+        self.open(if address.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 })
+    }
+
+    pub fn bind_udp(self, address: SocketAddr) -> io::Result<UdpSocket> {
+        let socket = self.open(|| std::net::UdpSocket::bind(address))?;
         socket.set_nonblocking(true)?;
         UdpSocket::from_std(socket)
     }
 
-    pub fn open<T>(self, socket: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    fn open<T>(self, socket: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         match self {
             Self::Pod(attachment) => attachment.enter(socket)?,
             Self::Host(_) => socket(),

@@ -6,15 +6,17 @@ mod services;
 mod trace;
 
 use std::{
+    collections::BTreeMap,
     future::pending,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use axum::Router;
 use evenkeel_api::network_probe::ProbeEndpoint;
+use evenkeel_config::IpFamily;
 use evenkeel_host::probe::{Attached, Attachment};
 use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
@@ -23,12 +25,13 @@ use evenkeel_plan::{
         overlay::Overlay,
         probe::{
             self, INTERVAL,
-            faults::{self, DnsTarget, PathVerdict},
+            faults::{self, DnsTarget, PathVerdict, ProbeFault},
             peers::{ProbedNodes, Rotation},
         },
     },
 };
 use futures::future::{OptionFuture, join_all};
+use ipnet::IpNet;
 use serde::de::IgnoredAny;
 use tokio::{
     join,
@@ -45,7 +48,7 @@ use crate::{
         kube_api::{self, patch_as},
         node_watch::{NodeCache, NodeSubscription},
     },
-    runtime::reconciler::{Fault, Reconciler, Report},
+    runtime::reconciler::{Fault, KnownFault, Reconciler, Report},
 };
 
 const BETWEEN_FAILED_ROUNDS: Duration = Duration::from_millis(250);
@@ -59,7 +62,7 @@ const TRACE_EVERY: Duration = Duration::from_secs(60);
 pub struct Input {
     pub identity: Identity,
     /// Each is absent while another condition says why it cannot work.
-    pub api_service: Option<Ipv4Addr>,
+    pub api_service: Option<IpAddr>,
     pub dns: Option<DnsTarget>,
     /// When this changes a round begins at once, and the node is not healthy before one has passed. So a change is
     /// confirmed only by a round that began after its verification, and never waits for the interval.
@@ -79,13 +82,14 @@ impl Identity {
     fn look<T>(
         &self,
         nodes: &watch::Receiver<Result<NodeCache, String>>,
+        family: IpFamily,
         look: impl FnOnce(&ProbedNodes) -> T,
     ) -> Option<T> {
         let cache = nodes.borrow();
         let NodeCache { announcements, schedulability, .. } = cache.as_ref().ok()?;
         let announcements = announcements.all();
         let is_off = |name: &str| schedulability.get(name).is_some_and(is_unreachable);
-        Some(look(&ProbedNodes { announcements, is_off: &is_off, own_name: &self.name, overlay: &self.overlay }))
+        Some(look(&ProbedNodes { announcements, is_off: &is_off, own_name: &self.name, overlay: &self.overlay, family }))
     }
 }
 
@@ -95,8 +99,8 @@ pub struct NetworkProbe {
     nodes: Option<NodeSubscription>,
     attachment: Option<(Arc<Attachment>, Responder)>,
     /// Other nodes' tests are answered with it even while the reconciler is paused.
-    probe: watch::Sender<Option<Arc<Probe>>>,
-    rotation: Rotation,
+    probe: watch::Sender<Vec<Arc<Probe>>>,
+    rotations: BTreeMap<IpFamily, Rotation>,
     api_service_failing_since: Option<Instant>,
     /// Counted from the start of a round, so that a peer that is off does not stretch the interval.
     next_round: Option<Instant>,
@@ -105,13 +109,13 @@ pub struct NetworkProbe {
 
 struct ConfirmedFailure {
     input: Input,
-    faults: Vec<String>,
+    faults: Vec<ProbeFault>,
     dropped_by: Option<String>,
     traced_at: Instant,
 }
 
-/// The probe, or the reason why there is none if that deserves a warning.
-type Prepared = Result<Arc<Probe>, Option<String>>;
+/// The probe in each family with the primary one first, or the reason why there is none if that deserves a warning.
+type Prepared = Result<Vec<Arc<Probe>>, Option<String>>;
 
 impl NetworkProbe {
     pub fn new(clients: SharedClients) -> Self {
@@ -119,8 +123,8 @@ impl NetworkProbe {
             clients,
             nodes: None,
             attachment: None,
-            probe: watch::Sender::new(None),
-            rotation: Rotation::default(),
+            probe: watch::Sender::default(),
+            rotations: BTreeMap::new(),
             api_service_failing_since: None,
             next_round: None,
             failure: None,
@@ -143,9 +147,10 @@ impl NetworkProbe {
         if prepared.is_err() {
             self.attachment = None;
         }
-        self.probe.send_replace(prepared.clone().ok());
-        let endpoint = prepared.as_ref().ok().map(|probe| &probe.endpoint);
-        if let Some(patch) = identity.look(&nodes, |nodes| nodes.patch(endpoint)).flatten()
+        self.probe.send_replace(prepared.clone().unwrap_or_default());
+        let endpoint = prepared.iter().flatten().next().map(|probe| &probe.endpoint);
+        let family = IpFamily::of_range(identity.overlay.subnet);
+        if let Some(patch) = identity.look(&nodes, family, |nodes| nodes.patch(endpoint)).flatten()
             && let Ok(clients) = self.clients.get()
         {
             let api = kube_api::nodes(&clients.as_node);
@@ -166,8 +171,8 @@ impl NetworkProbe {
         let attachment = match spawn_blocking(move || evenkeel_host::probe::ensure(&overlay, current)).await?? {
             Attached::Yes(attachment) => attachment,
             Attached::NoBridge => return Ok(Err(None)),
-            Attached::NoFreeAddress => {
-                return Ok(Err(Some(format!("the pod subnet {} has no address to spare", identity.overlay.subnet))));
+            Attached::NoFreeAddress(subnet) => {
+                return Ok(Err(Some(format!("the pod subnet {subnet} has no address to spare"))));
             }
         };
         if self.attachment.as_ref().is_none_or(|(current, _)| !Arc::ptr_eq(current, &attachment)) {
@@ -176,49 +181,75 @@ impl NetworkProbe {
         let published = self.probe.borrow().clone();
         let is_current =
             |probe: &Arc<Probe>| Arc::ptr_eq(&probe.attachment, &attachment) && probe.identity == *identity;
-        if let Some(probe) = published.filter(is_current) {
-            return Ok(Ok(probe));
+        if published.first().is_some_and(is_current) {
+            return Ok(Ok(published));
         }
+        let mut addresses = attachment.addresses.iter().map(IpNet::addr);
         let endpoint = ProbeEndpoint {
-            address: attachment.address,
+            address: addresses.next().context("the probe has no address")?,
+            secondary_address: addresses.next(),
             mtu: u16::try_from(attachment.mtu)?,
             node_api: identity.node_api,
             key: identity.key.digest()?,
         };
-        Ok(Ok(Arc::new(Probe { identity: identity.clone(), attachment, endpoint, nodes: nodes.clone() })))
+        let in_family = |&address: &IpNet| {
+            let (identity, attachment, endpoint) = (identity.clone(), attachment.clone(), endpoint.clone());
+            Arc::new(Probe { address, identity, attachment, endpoint, nodes: nodes.clone() })
+        };
+        Ok(Ok(attachment.addresses.iter().map(in_family).collect()))
     }
 
     /// Runs each test once, and returns this node's faults. That of a path comes first, as it may explain the others.
-    async fn round(&mut self, input: &Input, probe: &Probe) -> Vec<String> {
-        let peers = probe.look(|nodes| self.rotation.next_peers(nodes)).unwrap_or_default();
+    async fn round(&mut self, input: &Input, probes: &[Arc<Probe>]) -> Vec<ProbeFault> {
+        let Some(primary) = probes.first() else { return Vec::new() };
+        let mut peers = Vec::new();
+        for probe in probes {
+            let rotation = self.rotations.entry(probe.family()).or_default();
+            peers.push(probe.look(|nodes| rotation.next_peers(nodes)).unwrap_or_default());
+        }
         let failing_since = &mut self.api_service_failing_since;
         let api =
-            input.api_service.map(|address| services::api_fault(probe.pod(), address, &self.clients, failing_since));
-        let dns = input.dns.as_ref().map(|target| services::dns_fault(probe.pod(), target));
-        let paths = join_all(peers.iter().map(|peer| probe.test(peer)));
-        let (verdicts, api, dns) = join!(paths, OptionFuture::from(api), OptionFuture::from(dns));
-        self.rotation.record(&peers, &verdicts);
+            input.api_service.map(|address| services::api_fault(primary.pod(), address, &self.clients, failing_since));
+        let dns = input.dns.as_ref().map(|target| services::dns_fault(primary.pod(), target));
+        let secondary = probes.get(1);
+        let from_host = secondary.map(|probe| probe.fault_from_host());
+        let mut paths = Vec::new();
+        for (probe, peers) in probes.iter().zip(&peers) {
+            paths.push(join_all(peers.iter().map(|peer| probe.test(peer))));
+        }
+        let (verdicts, api, dns, from_host) =
+            join!(join_all(paths), OptionFuture::from(api), OptionFuture::from(dns), OptionFuture::from(from_host));
         let dns = dns.flatten();
-        let path = peers.iter().zip(verdicts).find_map(|(peer, verdict)| match verdict {
-            PathVerdict::OwnFault(fault) if fault.is_of_dns_alone() && dns.is_some() => None,
-            PathVerdict::OwnFault(fault) => Some(fault.describe(&peer.name, probe.mtu_with(peer))),
-            _ => None,
-        });
+        let mut path_faults = Vec::new();
+        for ((probe, peers), verdicts) in probes.iter().zip(&peers).zip(verdicts) {
+            self.rotations.entry(probe.family()).or_default().record(peers, &verdicts);
+            path_faults.push(peers.iter().zip(verdicts).find_map(|(peer, verdict)| match verdict {
+                PathVerdict::OwnFault(fault) if fault.is_of_dns_alone() && dns.is_some() => None,
+                PathVerdict::OwnFault(fault) => Some(fault.describe(&peer.name, probe.mtu_with(peer))),
+                _ => None,
+            }));
+        }
+        let mut path_faults = path_faults.into_iter();
+        let of_primary = path_faults.next().flatten();
+        let of_secondary = from_host.flatten().or(path_faults.next().flatten()).zip(secondary);
+        // One tunnel carries both families, so a fault of the first would mostly be told twice.
+        let path = of_primary.or(of_secondary.map(|(fault, probe)| fault.in_family(probe.family())));
         [path, api.flatten(), dns].into_iter().flatten().collect()
     }
 
     /// Returns the reason for confirmed faults, with the rule that causes them if a trace finds one.
-    async fn explain(&mut self, input: &Input, probe: &Probe, faults: Vec<String>) -> String {
+    async fn explain(&mut self, input: &Input, probes: &[Arc<Probe>], faults: Vec<ProbeFault>) -> ProbeFault {
         if let Some(known) = &self.failure
             && known.faults == faults
             && known.traced_at.elapsed() < TRACE_EVERY
         {
-            return faults::reason(&faults, known.dropped_by.as_deref());
+            return faults::join(&faults, known.dropped_by.as_deref());
         }
-        let table = probe::trace::table(probe.endpoint.address, input.api_service, input.identity.overlay.vxlan.port);
+        let addresses = Vec::from_iter(probes.iter().map(|probe| probe.address.addr()));
+        let table = probe::trace::table(&addresses, input.api_service, input.identity.overlay.vxlan.port);
         let keep_sending = async {
             loop {
-                self.round(input, probe).await;
+                self.round(input, probes).await;
                 sleep(BETWEEN_FAILED_ROUNDS).await;
             }
         };
@@ -226,13 +257,13 @@ impl NetworkProbe {
             dropped_by = trace::first_drop(table) => dropped_by,
             never = keep_sending => never,
         };
-        let reason = faults::reason(&faults, dropped_by.as_deref());
+        let reason = faults::join(&faults, dropped_by.as_deref());
         self.failure = Some(ConfirmedFailure { input: input.clone(), faults, dropped_by, traced_at: Instant::now() });
         reason
     }
 
     async fn turn_off(&mut self) -> Result<()> {
-        self.probe.send_replace(None);
+        self.probe.send_replace(Vec::new());
         self.attachment = None;
         self.nodes = None;
         self.next_round = None;
@@ -261,8 +292,8 @@ impl Reconciler for NetworkProbe {
         let mut failed_rounds = 0;
         loop {
             self.next_round = Some(Instant::now() + INTERVAL);
-            let probe = match self.prepare(&input.identity).await {
-                Ok(probe) => probe,
+            let probes = match self.prepare(&input.identity).await {
+                Ok(probes) => probes,
                 Err(why) => {
                     self.failure = None;
                     if why.is_none() && !input.is_verified {
@@ -271,7 +302,7 @@ impl Reconciler for NetworkProbe {
                     return Ok(why.map(|why| format!("the pod network is not tested on this node: {why}")));
                 }
             };
-            let faults = self.round(input, &probe).await;
+            let faults = self.round(input, &probes).await;
             if faults.is_empty() {
                 self.failure = None;
                 return Ok(None);
@@ -279,7 +310,8 @@ impl Reconciler for NetworkProbe {
             debug!(?faults, "a round of the network probe has failed");
             failed_rounds += 1;
             if self.failure.is_some() || probe::is_confirmed(failed_rounds, began.elapsed()) {
-                return Err(anyhow!(self.explain(input, &probe, faults).await).into());
+                let ProbeFault { kind, message } = self.explain(input, &probes, faults).await;
+                return Err(KnownFault { kind, message }.into());
             }
             sleep(BETWEEN_FAILED_ROUNDS).await;
         }

@@ -5,7 +5,7 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -15,19 +15,20 @@ use evenkeel_api::{
     network_probe::{Flows, PathMeasurement, PathRequest, ProbeEndpoint},
     node_api,
 };
-use evenkeel_config::Sha256;
+use evenkeel_config::{IpFamily, Sha256};
 use evenkeel_host::{ping, probe::Attachment};
 use evenkeel_plan::network::probe::{
     DNS_PORT, PORT,
-    faults::{PathVerdict, PeerReport, judge_path},
+    faults::{PathVerdict, PeerReport, ProbeFault, judge_path, of_own_pods},
     peers::{ProbedNodes, ProbedPeer},
 };
 use evenkeel_transport::{Caller, Client, Error, Refuse};
 use futures::future::join_all;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::{
     join,
-    net::{TcpListener, TcpSocket, UdpSocket},
+    net::{TcpListener, UdpSocket},
     sync::watch,
     task::{JoinSet, spawn_blocking},
     time::{sleep, timeout},
@@ -44,7 +45,6 @@ use crate::{clients::node_watch::NodeCache, server::routes::Body};
 const PEER_REPORTS_WITHIN: Duration = Duration::from_millis(4500);
 /// Begins a datagram that is to be sent back as it is. Any other holds a [`Call`].
 const ECHO: u8 = 0;
-const IP_AND_UDP_HEADERS: usize = 28;
 const SMALL_PING: u16 = 100;
 const CALLS_AT_ONCE: usize = 64;
 const BACKLOG: u32 = 128;
@@ -58,23 +58,38 @@ struct Call {
     target: String,
 }
 
+/// The probe in one family.
 pub struct Probe {
+    /// With the prefix length of the node's subnet.
+    pub address: IpNet,
     pub identity: Identity,
     pub attachment: Arc<Attachment>,
     pub endpoint: ProbeEndpoint,
     pub nodes: watch::Receiver<Result<NodeCache, String>>,
 }
 
-/// The node's probe, while it has one.
-pub type PublishedProbe = watch::Receiver<Option<Arc<Probe>>>;
+/// The node's probe in each of its families, while it has one.
+pub type PublishedProbe = watch::Receiver<Vec<Arc<Probe>>>;
+
+fn for_peer_at(address: IpAddr, published: &PublishedProbe) -> Option<Arc<Probe>> {
+    published.borrow().iter().find(|probe| probe.family() == IpFamily::of(address)).cloned()
+}
 
 impl Probe {
+    pub fn family(&self) -> IpFamily {
+        IpFamily::of_range(self.address)
+    }
+
+    pub async fn fault_from_host(&self) -> Option<ProbeFault> {
+        of_own_pods(&connects(Origin::Host(None), (self.address.addr(), PORT).into()).await)
+    }
+
     pub fn pod(&self) -> Origin<'_> {
         Origin::Pod(&self.attachment)
     }
 
     pub fn look<T>(&self, look: impl FnOnce(&ProbedNodes) -> T) -> Option<T> {
-        self.identity.look(&self.nodes, look)
+        self.identity.look(&self.nodes, self.family(), look)
     }
 
     /// The largest packet that the pods of both nodes send to each other.
@@ -107,7 +122,7 @@ impl Probe {
 
     async fn measure(&self, peer: &ProbedPeer) -> PathMeasurement {
         // With this source a filter on the way takes the host's packets for a pod's.
-        let host = Origin::Host(Some(self.identity.overlay.subnet.network()));
+        let host = Origin::Host(Some(self.address.network()));
         let overlay_address = peer.overlay_address;
         let others = self.others_than(peer);
         let (from_pod, from_host, pinged, others) = join!(
@@ -133,9 +148,9 @@ impl Probe {
     }
 
     async fn report_of(&self, peer: &ProbedPeer) -> PeerReport {
-        let ProbeEndpoint { address, node_api, key, .. } = peer.endpoint;
+        let ProbeEndpoint { node_api, key, .. } = peer.endpoint;
         let Ok(client) = Client::to_node(&self.identity.key, key, node_api) else { return PeerReport::Declined };
-        let request = PathRequest { caller: self.identity.name.clone(), from: self.endpoint.address, to: address };
+        let request = PathRequest { caller: self.identity.name.clone(), from: self.address.addr(), to: peer.address };
         let others = self.others_than(peer);
         let (answer, others) = join!(
             timeout(PEER_REPORTS_WITHIN, client.post(node_api::PATH, &request)),
@@ -157,29 +172,30 @@ impl Probe {
     }
 
     fn full_size_echo(&self, peer: &ProbedPeer) -> Vec<u8> {
-        vec![ECHO; usize::from(self.mtu_with(peer)).saturating_sub(IP_AND_UDP_HEADERS).max(1)]
+        let ip_and_udp_headers = if peer.address.is_ipv4() { 28 } else { 48 };
+        vec![ECHO; usize::from(self.mtu_with(peer)).saturating_sub(ip_and_udp_headers).max(1)]
     }
 
     /// Any pod can send a [`Call`], so only one from a probe to a probe is followed.
     fn target_of(&self, datagram: &[u8], sender: SocketAddr) -> Option<ProbedPeer> {
         let call: Call = serde_json::from_slice(datagram).ok()?;
-        self.peer(&call.caller).filter(|caller| sender.ip() == caller.endpoint.address)?;
+        self.peer(&call.caller).filter(|caller| sender.ip() == caller.address)?;
         self.peer(&call.target)
     }
 
     fn requester(&self, request: &PathRequest, key: Sha256) -> Option<ProbedPeer> {
         let peer = self.peer(&request.caller)?;
-        let is_current = peer.endpoint.address == request.from && self.endpoint.address == request.to;
+        let is_current = peer.address == request.from && self.address.addr() == request.to;
         (is_current && peer.endpoint.key == key).then_some(peer)
     }
 }
 
 fn socket_of(peer: &ProbedPeer) -> SocketAddr {
-    (peer.endpoint.address, PORT).into()
+    (peer.address, PORT).into()
 }
 
 fn dns_socket_of(peer: &ProbedPeer) -> SocketAddr {
-    (peer.endpoint.address, DNS_PORT).into()
+    (peer.address, DNS_PORT).into()
 }
 
 /// The probe's listening sockets. They last as long as its namespace, so that no peer ever finds them closed.
@@ -188,12 +204,14 @@ pub struct Responder(#[expect(dead_code, reason = "dropping it ends the tasks")]
 impl Responder {
     pub fn start(attachment: &Attachment, probe: PublishedProbe) -> io::Result<Self> {
         let pod = Origin::Pod(attachment);
-        let tcp = pod.open(TcpSocket::new_v4)?;
-        tcp.bind((Ipv4Addr::UNSPECIFIED, PORT).into())?;
         let mut tasks = JoinSet::new();
-        tasks.spawn(accept(tcp.listen(BACKLOG)?));
-        for port in [PORT, DNS_PORT] {
-            tasks.spawn(answer(Arc::new(pod.bind_udp(port)?), probe.clone()));
+        for address in attachment.addresses.iter().map(IpNet::addr) {
+            let tcp = pod.tcp_socket(address)?;
+            tcp.bind((address, PORT).into())?;
+            tasks.spawn(accept(tcp.listen(BACKLOG)?));
+            for port in [PORT, DNS_PORT] {
+                tasks.spawn(answer(Arc::new(pod.bind_udp((address, port).into())?), probe.clone()));
+            }
         }
         Ok(Self(tasks))
     }
@@ -222,8 +240,7 @@ async fn answer(socket: Arc<UdpSocket>, published: PublishedProbe) {
             continue;
         }
         while calls.try_join_next().is_some() {}
-        let probe = published.borrow().clone();
-        if let Some(probe) = probe
+        if let Some(probe) = for_peer_at(sender.ip(), &published)
             && calls.len() < CALLS_AT_ONCE
             && let Some(target) = probe.target_of(datagram, sender)
         {
@@ -253,8 +270,7 @@ async fn measure_for_peer(
     body: Body,
 ) -> Result<Json<Option<PathMeasurement>>, Refuse> {
     let request: PathRequest = body.read()?;
-    let probe = published.borrow().clone();
-    let Some(probe) = probe else { return Ok(Json(None)) };
+    let Some(probe) = for_peer_at(request.from, &published) else { return Ok(Json(None)) };
     let Some(peer) = probe.requester(&request, caller.key) else { return Ok(Json(None)) };
     Ok(Json(Some(probe.measure(&peer).await)))
 }

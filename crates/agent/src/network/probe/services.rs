@@ -2,16 +2,17 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     components::{render::Probe, supervise::Health},
     network::{
         dns::question,
         probe::{
             DNS_PORT,
-            faults::{self, Answer, DnsAnswers, DnsTarget},
+            faults::{self, Answer, DnsAnswers, DnsTarget, ProbeFault},
         },
     },
 };
@@ -32,10 +33,10 @@ const HOST: Origin = Origin::Host(None);
 /// `failing_since` is kept from round to round.
 pub async fn api_fault(
     pod: Origin<'_>,
-    address: Ipv4Addr,
+    address: IpAddr,
     clients: &SharedClients,
     failing_since: &mut Option<Instant>,
-) -> Option<String> {
+) -> Option<ProbeFault> {
     let service = (address, 443).into();
     let (from_pod, from_host) = join!(connects(pod, service), connects(HOST, service));
     // An API server that is away is no fault of the pod network, and has its own conditions.
@@ -52,8 +53,8 @@ async fn api_is_ready(clients: &SharedClients) -> bool {
     readiness == Ok(Health::Healthy)
 }
 
-pub async fn dns_fault(pod: Origin<'_>, target: &DnsTarget) -> Option<String> {
-    let question = question(&target.name)?;
+pub async fn dns_fault(pod: Origin<'_>, target: &DnsTarget) -> Option<ProbeFault> {
+    let question = question(&target.name, IpFamily::of(target.address))?;
     let server = (target.server, DNS_PORT).into();
     let from_pod = ask(pod, server, &question, target.address).await;
     if from_pod.are_right() {
@@ -63,7 +64,7 @@ pub async fn dns_fault(pod: Origin<'_>, target: &DnsTarget) -> Option<String> {
     Some(faults::of_dns(target, &from_pod, &from_host, connection.is_right()))
 }
 
-async fn ask(origin: Origin<'_>, server: SocketAddr, question: &[u8], wanted: Ipv4Addr) -> DnsAnswers {
+async fn ask(origin: Origin<'_>, server: SocketAddr, question: &[u8], wanted: IpAddr) -> DnsAnswers {
     let judge = |reply: Vec<u8>| Answer::of_dns(&reply, question, wanted);
     let (udp, tcp) = join!(
         best_answer(|| async move { origin.exchange(server, question).await.map(judge) }),

@@ -59,7 +59,12 @@ impl Registry {
     }
 
     pub fn conditions(&self) -> Conditions {
-        Conditions(self.entries().map(|entry| entry.condition.borrow().clone()).collect())
+        let condition = |entry: Rc<Entry>| {
+            let fault_kind = entry.reconciler.as_ref().and_then(|(_, reconciler)| reconciler.fault_kind());
+            let condition = entry.condition.borrow().clone();
+            Condition { fault_kind, ..condition }
+        };
+        Conditions(self.entries().map(condition).collect())
     }
 
     pub fn rerun(&self, commands: AwaitedBy) {
@@ -82,7 +87,7 @@ impl Registry {
         affects: Affects,
         reconciler: Option<(AwaitedBy, Rc<dyn Rerunnable>)>,
     ) -> ConditionHandle {
-        let condition = Condition { name: name.into(), affects, progress: Progress::Pending };
+        let condition = Condition { name: name.into(), affects, progress: Progress::Pending, fault_kind: None };
         let entry = Rc::new(Entry { condition: RefCell::new(condition), reconciler });
         self.entries.retain(|entry| entry.strong_count() > 0);
         self.entries.push(Rc::downgrade(&entry));

@@ -1,19 +1,20 @@
-//! One kind of DNS question, asked until it is answered.
+//! A DNS question for an address, asked until it is answered.
 //!
 //! The C library will not do: it waits whole seconds between tries, and older ones load modules that the image lacks.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, UdpSocket},
+    net::{IpAddr, UdpSocket},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_config::IpFamily;
 use evenkeel_plan::network::dns::{Reply, question};
 
 const FIRST_TIMEOUT: Duration = Duration::from_millis(50);
 
-pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
+pub fn resolve(name: &str, timeout: Duration) -> Result<IpAddr> {
     if let Ok(address) = name.parse() {
         return Ok(address);
     }
@@ -24,11 +25,14 @@ pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
     let server: IpAddr =
         values("nameserver").find_map(|text| text.parse().ok()).context("/etc/resolv.conf names no server")?;
     let names = std::iter::once(name.to_owned()).chain(values("search").map(|domain| format!("{name}.{domain}")));
-    let mut questions: Vec<_> = names.filter_map(|name| question(&name)).collect();
+    let mut names: Vec<_> = names.collect();
     // A short name is most likely a Service's, and asking for it as it is would go to the outside.
-    if name.matches('.').count() < 2 && !questions.is_empty() {
-        questions.rotate_left(1);
+    if name.matches('.').count() < 2 {
+        names.rotate_left(1);
     }
+    // Cluster DNS has the cluster's primary family, as a Service does unless it asks for the other.
+    let families = [IpFamily::of(server), IpFamily::of(server).other()];
+    let questions: Vec<_> = names.iter().flat_map(|name| families.map(|family| question(name, family))).flatten().collect();
     let began = Instant::now();
     loop {
         let tried = Instant::now();
@@ -52,8 +56,8 @@ pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
 }
 
 /// Each try has its own port: connection tracking would send a reused one where it went before the Service had a pod.
-fn ask(server: IpAddr, question: &[u8], timeout: Duration) -> std::io::Result<Option<Ipv4Addr>> {
-    let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+fn ask(server: IpAddr, question: &[u8], timeout: Duration) -> std::io::Result<Option<IpAddr>> {
+    let socket = UdpSocket::bind((IpFamily::of(server).unspecified(), 0))?;
     socket.connect((server, 53))?;
     socket.set_read_timeout(Some(timeout))?;
     socket.send(question)?;

@@ -12,12 +12,15 @@ use std::{
 };
 
 use anyhow::Context;
+use evenkeel_config::IpFamily;
 
 use crate::{failure::Outcome, output};
 
+const PORT: u16 = 8080;
+
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Print a name and its IPv4 address, as soon as the pod's resolver knows it
+    /// Print a name and its address, as soon as the pod's resolver knows it
     Resolve {
         name: String,
         #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
@@ -25,8 +28,9 @@ pub enum Action {
     },
     /// Answer every HTTP request with the host name
     Serve {
-        #[arg(long, default_value = "0.0.0.0:8080")]
-        listen: SocketAddr,
+        /// The address and port [default: port 8080, in both families]
+        #[arg(long)]
+        listen: Option<SocketAddr>,
     },
     /// Empty a directory
     Scrub { directory: PathBuf },
@@ -39,14 +43,23 @@ impl Action {
             Self::Resolve { name, timeout } => output::data(format!("{name} {}\n", dns::resolve(&name, timeout)?))?,
             Self::Scrub { directory } => evenkeel_host::volumes::clear(&directory, |_| true)?,
             Self::Serve { listen } => {
-                let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
-                output::note(format_args!("listening on {listen}"));
+                let listener = bind(listen)?;
+                output::note(format_args!("listening on {}", listener.local_addr().context("the socket has no address")?));
                 for stream in listener.incoming().flatten() {
                     let _ = thread::Builder::new().spawn(move || answer(&stream));
                 }
             }
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn bind(address: Option<SocketAddr>) -> anyhow::Result<TcpListener> {
+    // A socket at `::` takes IPv4 too, but a kernel may have no IPv6.
+    let defaults = [IpFamily::V6, IpFamily::V4].map(|family| SocketAddr::new(family.unspecified(), PORT));
+    match address {
+        Some(address) => TcpListener::bind(address).with_context(|| format!("cannot listen on {address}")),
+        None => TcpListener::bind(&defaults[..]).with_context(|| format!("cannot listen on port {PORT}")),
     }
 }
 
@@ -67,7 +80,7 @@ fn answer(mut stream: &TcpStream) -> std::io::Result<()> {
     let mut lines = BufReader::new(stream.take(64 * 1024)).lines().map_while(Result::ok);
     let Some(request) = lines.next() else { return Ok(()) };
     lines.find(String::is_empty);
-    output::note(format_args!("{} {}", stream.peer_addr()?.ip(), request.escape_debug()));
+    output::note(format_args!("{} {}", stream.peer_addr()?.ip().to_canonical(), request.escape_debug()));
     let body = format!("{}\n", rustix::system::uname().nodename().to_string_lossy());
     write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
 }

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use evenkeel_api::diagnosis::printable;
+use evenkeel_api::{diagnosis::printable, status::FaultKind};
 use evenkeel_config::Component;
 
 use super::{NodeSymptom, Severity, Symptom};
-use crate::components::supervise::needs;
+use crate::{
+    components::supervise::needs,
+    node::conditions::{BACKUPS, ROUTING, VERIFICATION},
+};
 
 /// What a symptom is about. It can be the effect only of a kind that is listed earlier, or of its own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,6 +60,8 @@ pub(super) enum Kind {
     /// A condition that needs the API or other nodes.
     Condition,
     WaitingComponent,
+    /// NetworkPolicies keep CoreDNS from its clients or its resolvers.
+    DnsPolicy,
     DnsAnswers,
     Resolver,
     Namespace,
@@ -118,9 +123,9 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
     let breaks_cluster = is_failure && cause.kind.affects_control_plane();
     let is_named = || effect.cause.split([' ', ',', ':', ';']).any(|word| word == at);
     match (&cause.kind, &effect.kind) {
-        (FullDisk, FailingDisk) => is_same_node && effect.cause.contains("is full"),
+        (FullDisk, FailingDisk) => is_same_node && effect.fault == Some(FaultKind::DiskFull),
         (FullDisk, LowSpace) | (FailingDisk, Preflight) => is_same_node,
-        (StaleBackups, Background) => is_same_node && effect.cause.contains("backups"),
+        (StaleBackups, Background) => is_same_node && effect.is_of_condition(BACKUPS),
         (LostQuorum, Isolated | NoAnswer { is_voter: true } | EtcdAdvice) | (Isolated, NoAnswer { .. }) => true,
         (LostQuorum, Stopped(stopped)) => stopped.iter().any(|component| component.is_etcd()),
         (LostQuorum, Component(_, component)) => needs_or_is(*component, |need| need.is_etcd()),
@@ -137,7 +142,7 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
             others.is_subset(ports) && [at, peer].iter().any(|end| *end == node || *end == other)
         }
         (NoAnswer { .. }, Path { peer, .. }) => at == peer,
-        (Route { .. }, LocalCondition) => is_same_node && effect.cause.contains("routing"),
+        (Route { .. }, LocalCondition) => is_same_node && effect.is_of_condition(ROUTING),
         (Route { peer } | Path { peer, .. }, PodNetwork | Condition | WaitingComponent | DnsAnswers | Background) => {
             is_failure && (is_same_node || peer == node)
         }
@@ -145,7 +150,7 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
         (Blocker { backend: Some(backend), .. }, Blocker { backend: Some(other), .. }) => backend == other,
         (Blocker { names, refuses_probe, .. }, Addon { .. } | Condition | Namespace | Background) => {
             names.iter().any(|name| effect.cause.contains(name))
-                || (*refuses_probe && effect.kind == Condition && effect.cause.contains("probe"))
+                || (*refuses_probe && effect.is_of_condition(VERIFICATION))
         }
         (DnsLoop, DnsLoop | Addon { is_dns: true, .. } | PodNetwork | Condition | DnsAnswers) => true,
         (Addon { .. }, WaitingAddon) | (Addon { is_dns: false, .. }, AwaitsCni) => is_failure,
@@ -154,7 +159,7 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
         (_, Addon { was_ready: true, .. }) => is_node_fault || breaks_cluster,
         (_, Addon { .. } | WaitingAddon) => effect.severity == Severity::Warning && breaks_cluster,
 
-        (Mtu, PodNetwork) => effect.cause.contains("MTU"),
+        (Mtu, PodNetwork) => effect.fault == Some(FaultKind::LargePackets),
         (PodNetwork, PodNetwork) => is_named() || cause.cause == effect.cause,
         (PodNetwork | Condition | LocalCondition, Condition | WaitingComponent | DnsAnswers | Background) => {
             is_failure && is_same_node
@@ -165,6 +170,7 @@ fn explains((at, cause): &Located, (node, effect): &Located) -> bool {
             breaks_node || breaks_cluster || (is_node_fault && is_named())
         }
 
+        (DnsPolicy, DnsPolicy) => cause.fix == effect.fix,
         (Mtu, Mtu) | (DnsAnswers, DnsAnswers | Resolver) => true,
         (_, DnsAnswers) => breaks_node || breaks_cluster,
         (Resolver, Resolver) => cause.cause == effect.cause,

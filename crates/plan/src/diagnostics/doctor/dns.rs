@@ -1,8 +1,11 @@
 //! Cluster DNS: which resolvers and names to test, and what the answers and CoreDNS's log mean.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
-use evenkeel_api::inspection::{DnsAnswer, Examination, LookupTest};
+use evenkeel_api::{
+    inspection::{DnsAnswer, Examination, LookupTest},
+    network_probe::DnsPolicies,
+};
 use evenkeel_config::{COREDNS, Cluster};
 
 use super::{Kind, NodeSymptom, Topic, failure, listed, warning};
@@ -35,7 +38,18 @@ pub fn loop_in(log: &str) -> Option<String> {
     report.lines().next()?.split(", see ").next().map(String::from)
 }
 
-pub(super) fn judge(found: &Examination) -> Vec<NodeSymptom> {
+/// A warning, because it can be meant.
+pub(super) fn cut_off(policies: &DnsPolicies) -> Option<NodeSymptom> {
+    let cause = format!("no pod can reach CoreDNS, because of {}", named(&policies.ingress));
+    let fix = "unless that is meant, allow ingress to the pods k8s-app=kube-dns in kube-system, at UDP and TCP port 53";
+    policies.admits_none.then(|| warning(Topic::Dns, cause, fix).of(Kind::DnsPolicy))
+}
+
+fn named(policies: &[String]) -> String {
+    format!("the {} {}", if policies.len() == 1 { "NetworkPolicy" } else { "NetworkPolicies" }, listed(policies))
+}
+
+pub(super) fn judge(found: &Examination, policies: &DnsPolicies) -> Vec<NodeSymptom> {
     let looping = found.dns_loop.iter().map(|line| {
         let fix = format!("set {UPSTREAMS} to resolvers outside the cluster, and not on loopback");
         failure(Topic::Dns, format!("CoreDNS forwards to itself: {line}"), fix).of(Kind::DnsLoop)
@@ -44,8 +58,31 @@ pub(super) fn judge(found: &Examination) -> Vec<NodeSymptom> {
         let fix = format!("open the way to it, or name another in {UPSTREAMS}, or else in /etc/resolv.conf");
         warning(Topic::Dns, format!("the resolver {} does not answer", resolver.address), fix).of(Kind::Resolver)
     });
-    let differing = found.lookups.iter().filter_map(|lookup| difference(lookup, found.lacks_pod_resolver));
-    looping.chain(dead).chain(differing).chain(found.cluster_dns.as_ref().and_then(without_services)).collect()
+    let mut symptoms = Vec::from_iter(looping.chain(dead));
+    // Otherwise the questions were not a pod's, and so say nothing of what pods get.
+    if policies.ingress.is_empty() {
+        for lookup in &found.lookups {
+            let difference = difference(lookup, found.lacks_pod_resolver);
+            symptoms.extend(difference.map(|symptom| by_egress_policy(lookup, policies).unwrap_or(symptom)));
+        }
+        symptoms.extend(found.cluster_dns.as_ref().and_then(without_services));
+    }
+    symptoms
+}
+
+/// CoreDNS has had no answer from its resolvers, and a policy limits where it may send.
+fn by_egress_policy(lookup: &LookupTest, policies: &DnsPolicies) -> Option<NodeSymptom> {
+    if policies.egress.is_empty() || !matches!(lookup.of_pod, DnsAnswer::ServerFailure | DnsAnswer::Silent) {
+        return None;
+    }
+    let cause = format!(
+        "for {}, pods get {}, and CoreDNS's egress is limited by {}",
+        lookup.name,
+        describe(&lookup.of_pod),
+        named(&policies.egress)
+    );
+    let fix = "unless that is meant, allow egress from the pods k8s-app=kube-dns in kube-system to their resolvers";
+    Some(warning(Topic::Dns, cause, fix).of(Kind::DnsPolicy))
 }
 
 /// The node's own probe finds the same a little later, and then names the cause.
@@ -77,8 +114,8 @@ fn difference(lookup: &LookupTest, lacks_pod_resolver: bool) -> Option<NodeSympt
         cause += &format!(": pods first try {name}.{domain}, which has an address");
         format!("remove the wildcard from {domain}, or that domain from the search list in /etc/resolv.conf")
     } else if lacks_pod_resolver && !of_pod.is_final() {
-        cause += "; each of the host's resolvers is on loopback or has an IPv6 address, where pods cannot reach it";
-        format!("set {UPSTREAMS} to a resolver with an IPv4 address, or add one to /etc/resolv.conf")
+        cause += "; each of the host's resolvers is on loopback or not of the cluster's primary family, where pods cannot reach it";
+        format!("set {UPSTREAMS} to a resolver with an address of that family, or add one to /etc/resolv.conf")
     } else {
         format!(
             "CoreDNS asks {UPSTREAMS}, or else the resolvers of the longest-serving controller: see that pods can \
@@ -89,9 +126,15 @@ fn difference(lookup: &LookupTest, lacks_pod_resolver: bool) -> Option<NodeSympt
     Some(failure(Topic::Dns, cause, fix).failure_if(is_failure).of(Kind::DnsAnswers))
 }
 
-fn is_public(address: &Ipv4Addr) -> bool {
-    let is_local = address.is_private() || address.is_loopback() || address.is_link_local();
-    !is_local && !address.is_unspecified() && !address.is_documentation()
+fn is_public(address: &IpAddr) -> bool {
+    let is_local = match address {
+        IpAddr::V4(address) => address.is_private() || address.is_link_local() || address.is_documentation(),
+        IpAddr::V6(address) => {
+            let is_documentation = address.segments().starts_with(&[0x2001, 0xdb8]);
+            address.is_unique_local() || address.is_unicast_link_local() || is_documentation
+        }
+    };
+    !is_local && !address.is_loopback() && !address.is_unspecified()
 }
 
 fn describe(answer: &DnsAnswer) -> String {

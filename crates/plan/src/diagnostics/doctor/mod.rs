@@ -10,7 +10,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-use evenkeel_api::{inspection::Examination, node_api::EtcdMemberInfo};
+use evenkeel_api::{inspection::Examination, network_probe::DnsPolicies, node_api::EtcdMemberInfo, status::FaultKind};
 use serde::Serialize;
 
 use self::{
@@ -80,12 +80,15 @@ struct NodeSymptom {
     severity: Severity,
     topic: Topic,
     kind: Kind,
+    /// The name of the node's condition that has reported it, and what that knows of it.
+    condition: Option<String>,
+    fault: Option<FaultKind>,
     cause: String,
     fix: String,
 }
 
 fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
-    NodeSymptom { severity: Severity::Failure, topic, kind: Kind::Other, cause: cause.into(), fix: fix.into() }
+    NodeSymptom { severity: Severity::Failure, topic, kind: Kind::Other, condition: None, fault: None, cause: cause.into(), fix: fix.into() }
 }
 
 fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
@@ -95,6 +98,10 @@ fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> No
 impl NodeSymptom {
     fn of(self, kind: Kind) -> Self {
         Self { kind, ..self }
+    }
+
+    fn is_of_condition(&self, name: &str) -> bool {
+        self.condition.as_deref() == Some(name)
     }
 
     fn failure_if(self, is_failure: bool) -> Self {
@@ -118,6 +125,15 @@ impl DoctorInput<'_> {
     fn examined(&self) -> impl Iterator<Item = (&ExaminedNode, &Examination)> {
         self.nodes.iter().filter_map(|node| Some((node, node.examination.as_ref().ok()?)))
     }
+
+    /// A node's status can be a few seconds behind the objects.
+    fn dns_policies(&self) -> DnsPolicies {
+        if let Some(Ok(objects)) = self.objects {
+            return objects.dns_policies.clone();
+        }
+        let mut reported = self.examined().filter_map(|(_, found)| Some(&found.status.as_ref()?.dns_policies));
+        reported.find(|policies| !policies.is_empty()).cloned().unwrap_or_default()
+    }
 }
 
 /// Failures first.
@@ -127,6 +143,7 @@ pub fn judge(input: &DoctorInput) -> Vec<Symptom> {
     of_own.extend(paths::isolation(input));
     of_own.extend(services::quorum(input));
     of_own.extend(services::addons(input));
+    of_own.extend(dns::cut_off(&input.dns_policies()));
     let mut all: Vec<Located> = Vec::new();
     match input.objects {
         Some(Ok(objects)) => {
@@ -167,7 +184,7 @@ fn symptoms_of(node: &ExaminedNode, input: &DoctorInput) -> Vec<NodeSymptom> {
     let mut symptoms = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
     let to_others = found.paths.iter().filter(|path| path.to != *name);
     symptoms.extend(to_others.flat_map(|path| paths::judge(name, path, input)));
-    symptoms.extend(dns::judge(found));
+    symptoms.extend(dns::judge(found, &input.dns_policies()));
     symptoms.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));
     symptoms.extend(services::backups(name, found, now));
     symptoms.extend(found.gaps.iter().map(|gap| unmeasured(gap)));

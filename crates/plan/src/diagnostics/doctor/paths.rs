@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
 use evenkeel_api::{
@@ -13,7 +13,7 @@ use evenkeel_api::{
 use super::{DoctorInput, Kind, NodeSymptom, Topic, failure, warning};
 use crate::{
     membership::join,
-    network::{overlay::OVERHEAD, routing::Lookup},
+    network::{overlay::overhead, routing::Lookup},
 };
 
 /// This bounds the work of each node, while every node is still tested from several others.
@@ -44,8 +44,8 @@ pub fn endpoints(role: Role, peer: &Contact, is_itself: bool) -> Vec<(&'static s
 pub fn pod_route(
     device: &str,
     is_direct: bool,
-    (end, to_end): (Ipv4Addr, Option<Lookup>),
-    (host, to_host): (Ipv4Addr, Option<Lookup>),
+    (end, to_end): (IpAddr, Option<Lookup>),
+    (host, to_host): (IpAddr, Option<Lookup>),
 ) -> PodRoute {
     let (Some(to_end), Some(to_host)) = (to_end, to_host) else { return PodRoute::Missing };
     let diverted = |address, Lookup { interface, table, .. }| {
@@ -135,7 +135,10 @@ pub(super) fn judge(from: &str, path: &PathTest, input: &DoctorInput) -> Vec<Nod
     let mut symptoms = Vec::new();
     match &path.tunnel {
         _ if misrouted.is_some() => symptoms.extend(misrouted),
-        Some(tunnel) if tunnel.largest_answered.is_some() => symptoms.extend(judge_mtu(to, tunnel)),
+        Some(tunnel) if tunnel.largest_answered.is_some() => {
+            symptoms.extend(judge_mtu(to, tunnel));
+            symptoms.extend(path.secondary_tunnel.as_ref().and_then(|secondary| judge_second_family(to, secondary)));
+        }
         Some(TunnelTest { host_answers: false, .. }) if closed.is_empty() => {
             let cause = format!("{to} answers no ping, so the tunnel to it is not tested");
             symptoms
@@ -161,6 +164,17 @@ pub(super) fn judge(from: &str, path: &PathTest, input: &DoctorInput) -> Vec<Nod
     symptoms
 }
 
+/// While the first family passes. Lost pings are only a warning: a host may filter them, and its probe tests the pods.
+fn judge_second_family(to: &str, tunnel: &TunnelTest) -> Option<NodeSymptom> {
+    let family = tunnel.family;
+    if let Some(misrouted) = judge_route(to, tunnel) {
+        return Some(NodeSymptom { cause: format!("in {family}, {}", misrouted.cause), ..misrouted });
+    }
+    let cause = format!("{to} answers no {family} ping at its end of the overlay, although it does in {}", family.other());
+    let fix = format!("look at the rules and routes for {family} on both nodes");
+    tunnel.largest_answered.is_none().then(|| warning(Topic::Network, cause, fix).of(Kind::Background))
+}
+
 /// Not if the peer has no end of the tunnel, or sends its answers astray. It reports either by itself.
 fn may_blame_the_way(from: &str, to: &str, input: &DoctorInput) -> bool {
     path_between(to, from, input)
@@ -184,10 +198,11 @@ fn judge_route(to: &str, tunnel: &TunnelTest) -> Option<NodeSymptom> {
     Some(failure(Topic::Network, cause, fix).of(Kind::Route { peer: to.into() }))
 }
 
-fn judge_mtu(to: &str, &TunnelTest { mtu, largest_answered, .. }: &TunnelTest) -> Option<NodeSymptom> {
+/// For the primary family, which is also that of the tunnel's own packets.
+fn judge_mtu(to: &str, &TunnelTest { family, mtu, largest_answered, .. }: &TunnelTest) -> Option<NodeSymptom> {
     let largest = largest_answered.filter(|largest| *largest < mtu)?;
     let cause =
         format!("pod packets of {largest} bytes get to {to} and back, and those of {mtu} vanish without an error");
-    let fix = format!("raise the MTU of the path, or set network.vxlan.mtu to {}", largest.saturating_add(OVERHEAD));
+    let fix = format!("raise the MTU of the path, or set network.vxlan.mtu to {}", largest.saturating_add(overhead(family)));
     Some(failure(Topic::Mtu, cause, fix).of(Kind::Mtu))
 }

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
-    status::{ComponentState, ComponentStatus, ConditionStatus, StageState, Status},
+    status::{ComponentState, ComponentStatus, ConditionStatus, FaultKind, StageState, Status},
 };
 
 use super::{Kind, NodeSymptom, Topic, failure, warning};
 use crate::{
     components::supervise::{Wait, needs},
     network::probe,
-    node::conditions::{COMPONENTS, DISKS, PODS, PRESSURE},
+    node::conditions::{COMPONENTS, DISKS, PODS, PRESSURE, ROUTING},
 };
 
 /// The conditions whose work needs nothing outside the node.
 const LOCAL_CONDITIONS: [&str; 7] =
-    ["files", "images", "network", "routing", "firewall", "image-archives", "housekeeping"];
+    ["files", "images", "network", ROUTING, "firewall", "image-archives", "housekeeping"];
 
 pub fn has_failing_disk(status: &Status) -> bool {
     status.failure_of(DISKS).is_some()
@@ -100,13 +100,13 @@ fn of_component(name: &str, component: &ComponentStatus) -> Option<NodeSymptom> 
 fn of_condition(name: &str, condition: &ConditionStatus) -> NodeSymptom {
     let why = condition.reason.as_deref().unwrap_or("no reason is known");
     let mut symptom = match condition.name.as_str() {
-        DISKS => failure(Topic::Disk, why, fix_for_disk(why)).of(Kind::FailingDisk),
+        DISKS => failure(Topic::Disk, why, fix_for_disk(condition.kind)).of(Kind::FailingDisk),
         PRESSURE => {
             let fix = format!("free some of it; `evenkeel kubectl describe node {name}` shows the evictions");
             failure(Topic::Host, why, fix).of(Kind::Condition)
         }
         PODS => failure(Topic::Pod, why, see_log(name, "kubelet")).of(Kind::StuckPod),
-        probe::CONDITION => failure(Topic::Network, why, probe::fix(why)).of(Kind::PodNetwork),
+        probe::CONDITION => failure(Topic::Network, why, probe::fix(condition.kind)).of(Kind::PodNetwork),
         other => {
             let kind = match condition.stage {
                 _ if LOCAL_CONDITIONS.contains(&other) => Kind::LocalCondition,
@@ -120,20 +120,22 @@ fn of_condition(name: &str, condition: &ConditionStatus) -> NodeSymptom {
     if let Some(hint) = &condition.hint {
         symptom.fix = hint.clone();
     }
+    symptom.condition = Some(condition.name.clone());
+    symptom.fault = condition.kind;
     symptom.failure_if(condition.stage.is_some())
 }
 
-fn fix_for_disk(why: &str) -> &'static str {
-    if why.contains("inodes") {
-        "delete some files there; `du --inodes -x DIRECTORY | sort -n` finds where they are"
-    } else if why.contains("is full") {
-        "free some space there, or enlarge the disk"
-    } else if why.contains("noexec") {
-        "`findmnt -T DIRECTORY` names the mount; run `mount -o remount,exec` on it, and change /etc/fstab"
-    } else if why.contains("has not finished") {
-        "`dmesg` may show a device that hangs; `fsfreeze -u` thaws a file system that is frozen"
-    } else {
-        "`dmesg` may say why; check the disk and its file system, and mount it writable again"
+fn fix_for_disk(kind: Option<FaultKind>) -> &'static str {
+    match kind {
+        Some(FaultKind::NoInodes) => "delete some files there; `du --inodes -x DIRECTORY | sort -n` finds where they are",
+        Some(FaultKind::DiskFull) => "free some space there, or enlarge the disk",
+        Some(FaultKind::NoExec) => {
+            "`findmnt -T DIRECTORY` names the mount; run `mount -o remount,exec` on it, and change /etc/fstab"
+        }
+        Some(FaultKind::DiskHangs) => {
+            "`dmesg` may show a device that hangs; `fsfreeze -u` thaws a file system that is frozen"
+        }
+        _ => "`dmesg` may say why; check the disk and its file system, and mount it writable again",
     }
 }
 
@@ -142,8 +144,8 @@ fn unfinished_stage(name: &str, status: &Status) -> Option<NodeSymptom> {
     let stage = status.stages.iter().find(|stage| stage.state != StageState::Done)?;
     let why = stage.reason.as_deref().unwrap_or("it has not begun");
     let fix = format!("`evenkeel check` on {name} waits for it; if that lasts, {}", see_log(name, "agent"));
-    Some(
-        failure(Topic::Component, format!("the {} stage is {}: {why}", stage.name, stage.state), fix)
-            .of(Kind::Condition),
-    )
+    let symptom = failure(Topic::Component, format!("the {} stage is {}: {why}", stage.name, stage.state), fix);
+    let of_stage = status.conditions.iter().filter(|condition| condition.stage.as_ref() == Some(&stage.name));
+    let condition = of_stage.min_by_key(|condition| condition.state).map(|worst| worst.name.clone());
+    Some(NodeSymptom { condition, ..symptom.of(Kind::Condition) })
 }

@@ -1,4 +1,4 @@
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use evenkeel_api::{
     addons::State,
@@ -9,7 +9,7 @@ use evenkeel_api::{
     membership::{ControlPlane, Endpoints, Role},
     status::{ComponentState, ConditionState, ConditionStatus, Status},
 };
-use evenkeel_config::{Addon, COREDNS, Cluster, Component, Sha256};
+use evenkeel_config::{Addon, COREDNS, Cluster, Component, IpFamily, Sha256};
 use serde_json::{Value, json};
 
 use super::*;
@@ -27,13 +27,14 @@ fn judged(nodes: &[ExaminedNode]) -> Vec<String> {
 fn path(to: &str, [node_api, kubelet]: [bool; 2], tunnel: Option<(Option<u32>, bool)>) -> PathTest {
     let endpoint = |(port, is_open)| PortTest { of: "it".into(), port, is_open };
     let tunnel = tunnel.map(|(largest_answered, host_answers)| TunnelTest {
+        family: IpFamily::V4,
         port: 8472,
         mtu: 1450,
         largest_answered,
         host_answers,
         route: None,
     });
-    PathTest { to: to.into(), endpoints: [(6442, node_api), (10250, kubelet)].map(endpoint).into(), tunnel }
+    PathTest { to: to.into(), endpoints: [(6442, node_api), (10250, kubelet)].map(endpoint).into(), tunnel, secondary_tunnel: None }
 }
 
 fn with(path: PathTest) -> Examination {
@@ -116,6 +117,7 @@ fn a_node_tries_a_bounded_number_of_workers_and_every_controller() {
         key: Sha256([0; 32]),
         endpoints: Endpoints { node_api: at, kubelet: at, control_plane: None },
         pod_subnet: None,
+        secondary_pod_subnet: None,
     };
     let all: Vec<_> = (0..20).map(contact).collect();
     let names = |is_asking| Vec::from_iter(peers_of("17", &all, is_asking).into_iter().map(|peer| peer.name));
@@ -139,7 +141,7 @@ fn a_worker_tries_only_the_apis_of_controllers() {
     let at = |port: u16| std::net::SocketAddr::from(([192, 0, 2, 1], port));
     let ports = |role, control_plane, is_itself| {
         let endpoints = Endpoints { node_api: at(1), kubelet: at(2), control_plane };
-        let peer = Contact { name: String::new(), role, key: Sha256([0; 32]), endpoints, pod_subnet: None };
+        let peer = Contact { name: String::new(), role, key: Sha256([0; 32]), endpoints, pod_subnet: None, secondary_pod_subnet: None };
         Vec::from_iter(super::paths::endpoints(role, &peer, is_itself).into_iter().map(|(_, at)| at.port()))
     };
     let plane = Some(ControlPlane { api: at(3), etcd: at(4), etcd_peer: at(5) });
@@ -183,6 +185,7 @@ fn fail(status: &mut Status, name: &str, stage: Option<&str>, reason: &str) {
         state: ConditionState::Retrying,
         reason: Some(reason.into()),
         hint: None,
+        kind: None,
     });
 }
 
@@ -261,7 +264,7 @@ fn a_lost_tunnel_is_named_once_and_a_diverted_route_instead_of_its_port() {
 #[test]
 fn both_lookups_of_a_tunnelled_packet_are_judged() {
     let by = |interface: &str, table| {
-        (Ipv4Addr::new(192, 0, 2, 1), Some(Lookup { interface: interface.into(), table, source: None }))
+        (IpAddr::from([192, 0, 2, 1]), Some(Lookup { interface: interface.into(), table, source: None }))
     };
     let diverted = PodRoute::Diverted("routing table 52 sends packets for 192.0.2.1 out of vpn".into());
     assert_eq!(pod_route("vx", false, by("vx", 254), by("eth0", 254)), PodRoute::Tunnel);
@@ -274,7 +277,7 @@ fn both_lookups_of_a_tunnelled_packet_are_judged() {
 #[test]
 fn pods_answers_are_judged_by_the_hosts() {
     use DnsAnswer::*;
-    let at = |first, last| Addresses(vec![Ipv4Addr::new(first, 0, 0, last)]);
+    let at = |first: u8, last: u8| Addresses(vec![IpAddr::from([first, 0, 0, last])]);
     let of = |of_host, of_pod, search_domain: Option<&str>| {
         let lookup =
             LookupTest { name: "a.test".into(), of_host, of_pod, search_domain: search_domain.map(String::from) };
@@ -313,4 +316,65 @@ fn a_stuck_pod_explains_no_other_fault_and_one_with_a_finalizer_is_a_warning() {
         status.warnings.push("the pod a/c waits for the finalizer a.test/hold".into());
     });
     assert_eq!(judged(&[n1]), ["failure component n1", "failure pod n1", "warning pod n1"]);
+}
+
+#[test]
+fn a_second_family_is_judged_while_the_first_passes() {
+    let of = |primary, largest_answered, route| {
+        let mut path = path("n2", [true; 2], Some((primary, true)));
+        let first = path.tunnel.clone().unwrap();
+        path.secondary_tunnel = Some(TunnelTest { family: IpFamily::V6, largest_answered, route: Some(route), ..first });
+        judged(&[node("n1", with(path))]).concat()
+    };
+    assert_eq!(of(Some(1450), Some(1450), PodRoute::Tunnel), "");
+    assert_eq!(of(Some(1450), None, PodRoute::Tunnel), "warning network n1");
+    assert_eq!(of(Some(1450), None, PodRoute::Missing), "failure network n1");
+    assert_eq!(of(None, None, PodRoute::Tunnel), "failure port n1");
+}
+
+#[test]
+fn the_mtu_that_is_advised_allows_for_the_underlays_family() {
+    let advice = |family| {
+        let mut path = path("n2", [true; 2], Some((Some(1300), true)));
+        path.tunnel.as_mut().unwrap().family = family;
+        judge(&DoctorInput { nodes: &[node("n1", with(path))], ..DoctorInput::default() }).remove(0).fix
+    };
+    assert!(advice(IpFamily::V4).ends_with("1350") && advice(IpFamily::V6).ends_with("1370"));
+}
+
+#[test]
+fn a_policy_that_cuts_coredns_off_is_named_and_the_network_is_not_blamed() {
+    let names = || vec!["kube-system/deny-all".to_owned()];
+    let of = |dns_policies, cluster_dns| {
+        let of_host = DnsAnswer::Addresses(vec![[192, 0, 2, 1].into()]);
+        let lookup = LookupTest { name: "a.test".into(), of_host, of_pod: DnsAnswer::Silent, search_domain: None };
+        let status = Some(Status { dns_policies, ..healthy() });
+        let found = Examination { status, cluster_dns, lookups: vec![lookup], ..Examination::default() };
+        let nodes = &[node("n1", found.clone()), node("n2", found)];
+        let symptoms = judge(&DoctorInput { nodes, ..DoctorInput::default() });
+        Vec::from_iter(symptoms.iter().map(|symptom| format!("{}: {}", symptom.severity, symptom.cause)))
+    };
+    let silent = || Some(DnsAnswer::Silent);
+    assert_eq!(
+        of(DnsPolicies { ingress: names(), admits_none: true, egress: names() }, silent()),
+        ["warning: no pod can reach CoreDNS, because of the NetworkPolicy kube-system/deny-all"]
+    );
+    assert_eq!(of(DnsPolicies { ingress: names(), ..DnsPolicies::default() }, silent()), [""; 0]);
+    assert_eq!(
+        of(DnsPolicies { egress: names(), ..DnsPolicies::default() }, None),
+        ["warning: for a.test, pods get no answer, and CoreDNS's egress is limited by the NetworkPolicy kube-system/deny-all"]
+    );
+}
+
+#[test]
+fn a_full_disk_explains_only_a_condition_of_that_kind() {
+    let of = |kind| {
+        let mut n1 = with_status("n1", |status| {
+            fail(status, "disks", Some("core"), "in any words");
+            status.conditions.last_mut().unwrap().kind = Some(kind);
+        });
+        n1.examination.as_mut().unwrap().disks = vec![DiskTest { total_bytes: 1 << 40, ..DiskTest::default() }];
+        judged(&[n1]).len()
+    };
+    assert_eq!([FaultKind::DiskFull, FaultKind::NoInodes].map(of), [1, 2]);
 }

@@ -1,12 +1,13 @@
 //! The Job that proves that a node can run a pod, and how far that pod has come.
 
-use ipnet::Ipv4Net;
+use evenkeel_api::network_policy::Labels;
+use ipnet::IpNet;
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::NAMESPACE;
-use crate::kubernetes::views::Pod;
+use crate::{kubernetes::views::Pod, network::overlay::gateway};
 
 /// Its value is the [`probe_label`] of the probed node.
 pub const PROBE_OF: &str = "evenkeel/probe-of";
@@ -29,11 +30,16 @@ pub fn probe_label(node: &str) -> String {
     hex::encode(&digest(&SHA256, node.as_bytes()).as_ref()[..8])
 }
 
+/// The labels that the probe pod has before Kubernetes adds those of its Job.
+pub fn probe_labels(node: &str) -> Labels {
+    [(PROBE_OF.into(), probe_label(node)), ("app.kubernetes.io/managed-by".into(), "evenkeel".into())].into()
+}
+
 /// A Job rather than a Pod, and placed by affinity, so that the controller manager and the scheduler do real work too.
 pub fn probe(node: &str, image: &str, resolve: &str, on_host_network: bool) -> Value {
     let this_node = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
     let affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [this_node]}});
-    let labels = json!({PROBE_OF: probe_label(node), "app.kubernetes.io/managed-by": "evenkeel"});
+    let labels = probe_labels(node);
     let pod = json!({
         "restartPolicy": "Never",
         "serviceAccountName": PROBE_ACCOUNT,
@@ -91,13 +97,15 @@ pub fn is_full(node: &Value, pods: &[Pod]) -> bool {
     allowed.parse().is_ok_and(|allowed: usize| allowed > 0 && count_active(pods) >= allowed)
 }
 
-/// Whether the Node's pods can account for all addresses of its subnet. If not, leases have leaked, which is a fault.
+/// Whether the Node's pods can account for all addresses of one of its subnets. If not, leases have leaked, which is a fault.
 ///
 /// The probe pod has no address, and so is counted in place of the network probe, which may have one.
 pub fn fills_subnet(node: &Value, pods: &[Pod]) -> bool {
-    let subnet = node["spec"]["podCIDR"].as_str().and_then(|text| text.parse::<Ipv4Net>().ok());
-    // The first address is the bridge's.
-    subnet.is_some_and(|subnet| count_active(pods) >= subnet.hosts().count().saturating_sub(1))
+    let spec = &node["spec"];
+    let listed = spec["podCIDRs"].as_array().into_iter().flatten().chain([&spec["podCIDR"]]);
+    let mut subnets = listed.filter_map(|subnet| subnet.as_str()?.parse::<IpNet>().ok());
+    let active = count_active(pods);
+    subnets.any(|subnet| subnet.hosts().filter(|address| *address > gateway(subnet)).nth(active).is_none())
 }
 
 fn count_active(pods: &[Pod]) -> usize {
@@ -190,6 +198,8 @@ mod tests {
         let filled_by =
             |count| fills_subnet(&json!({"spec": {"podCIDR": "10.244.0.0/28"}}), &vec![Pod::default(); count]);
         assert_eq!([3, 12, 13].map(filled_by), [false, false, true]);
+        let dual = |ipv6: &str| fills_subnet(&json!({"spec": {"podCIDRs": ["10.244.0.0/24", ipv6]}}), &vec![Pod::default(); 14]);
+        assert_eq!(["fd00::/64", "fd00::/124"].map(dual), [false, true]);
     }
 
     #[test]

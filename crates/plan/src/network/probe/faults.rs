@@ -1,17 +1,34 @@
 //! What the probe's measurements mean, and on which node a fault is reported.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
-use evenkeel_api::network_probe::{Flows, PathMeasurement};
+use evenkeel_api::{
+    network_probe::{Flows, PathMeasurement},
+    status::FaultKind,
+};
+use evenkeel_config::IpFamily;
 
 use crate::network::dns::Reply;
 
-/// Begins the reason if neither node's overlay gets a packet to the other, although both are running.
-pub const NO_TRAFFIC: &str = "no pod traffic passes between this node and";
-const LARGE_PACKETS: &str = "packets as large as the pods' MTU";
-const DNS_ITSELF: &str = "cluster DNS";
 /// kube-proxy refuses a Service with no endpoint, and can take a minute to notice that an API server is back.
 const ENDPOINT_RETURNS_WITHIN: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProbeFault {
+    pub kind: FaultKind,
+    pub message: String,
+}
+
+impl ProbeFault {
+    fn other(message: String) -> Self {
+        Self { kind: FaultKind::Other, message }
+    }
+
+    /// For a fault in the second of a node's two families.
+    pub fn in_family(self, family: IpFamily) -> Self {
+        Self { message: format!("in {family}, {}", self.message), ..self }
+    }
+}
 
 /// The outcome of a connection or a question. Of several tries the least counts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +45,7 @@ impl Answer {
         *self == Self::Right
     }
 
-    pub fn of_dns(message: &[u8], question: &[u8], wanted: Ipv4Addr) -> Self {
+    pub fn of_dns(message: &[u8], question: &[u8], wanted: IpAddr) -> Self {
         match Reply::read(message, question) {
             Some(reply) if reply.addresses.contains(&wanted) => Self::Right,
             Some(reply) => Self::Wrong(reply.to_string()),
@@ -39,23 +56,29 @@ impl Answer {
 
 /// The fault that connections to the Service `kubernetes` show, while an API server is ready. `failing_for` is how
 /// long they have failed with one ready.
-pub fn of_service(address: Ipv4Addr, from_pod: &Answer, from_host: &Answer, failing_for: Duration) -> Option<String> {
+pub fn of_service(address: IpAddr, from_pod: &Answer, from_host: &Answer, failing_for: Duration) -> Option<ProbeFault> {
     let service = format!("the Service kubernetes at {address}");
-    match (from_pod, from_host) {
+    let message = match (from_pod, from_host) {
         (Answer::Right, Answer::Right) => None,
         (Answer::Refused, Answer::Refused) if failing_for < ENDPOINT_RETURNS_WITHIN => None,
         (Answer::Right, _) => Some(format!("the host cannot reach {service}, although pods can")),
         (_, Answer::Right) => Some(format!("pods cannot reach {service}, although the host can")),
         _ => Some(format!("pods cannot reach {service}, nor can the host, although the API server is ready")),
-    }
+    };
+    message.map(ProbeFault::other)
+}
+
+/// The Services that are tested have only the primary family, so on a single node nothing else tests the second.
+pub fn of_own_pods(from_host: &Answer) -> Option<ProbeFault> {
+    (!from_host.is_right()).then(|| ProbeFault::other("the host cannot reach its own pods".into()))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DnsTarget {
-    pub server: Ipv4Addr,
+    pub server: IpAddr,
     pub name: String,
     /// The right answer.
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
 }
 
 #[derive(Clone, Debug)]
@@ -72,21 +95,22 @@ impl DnsAnswers {
 
 /// Why a pod's questions failed. `accepts` is whether a pod can open a TCP connection, which the kernel answers even for
 /// a server that hangs.
-pub fn of_dns(target: &DnsTarget, pod: &DnsAnswers, host: &DnsAnswers, accepts: bool) -> String {
+pub fn of_dns(target: &DnsTarget, pod: &DnsAnswers, host: &DnsAnswers, accepts: bool) -> ProbeFault {
     let DnsTarget { server, name, address } = target;
+    let of_coredns = |what: String| ProbeFault { kind: FaultKind::CoreDns, message: format!("cluster DNS {what}") };
     if let (Answer::Wrong(answer), _) | (_, Answer::Wrong(answer)) = (&pod.udp, &pod.tcp) {
-        return format!("{DNS_ITSELF} answers {name} with {answer}, and not with {address}");
+        return of_coredns(format!("answers {name} with {answer}, and not with {address}"));
     }
     let protocols = failed_protocols(pod.tcp.is_right(), pod.udp.is_right());
     let silence = format!("pods get no answer from cluster DNS at {server} over {protocols}");
     if (host.udp.is_right() && !pod.udp.is_right()) || (host.tcp.is_right() && !pod.tcp.is_right()) {
-        format!("{silence}, although the host does")
+        ProbeFault::other(format!("{silence}, although the host does"))
     } else if accepts && !pod.udp.is_right() && !pod.tcp.is_right() {
-        format!("{DNS_ITSELF} at {server} accepts connections, but CoreDNS answers no question")
+        of_coredns(format!("at {server} accepts connections, but CoreDNS answers no question"))
     } else if [&pod.udp, &pod.tcp, &host.udp, &host.tcp].iter().all(|answer| **answer == Answer::Refused) {
-        format!("{DNS_ITSELF} at {server} refuses pods and the host, as when no CoreDNS is running")
+        of_coredns(format!("at {server} refuses pods and the host, as when no CoreDNS is running"))
     } else {
-        format!("{silence}, nor does the host")
+        ProbeFault::other(format!("{silence}, nor does the host"))
     }
 }
 
@@ -160,11 +184,11 @@ impl PathFault {
         matches!(self, Self::Outbound { flows, .. } | Self::Inbound(flows) if flows.tcp && flows.udp)
     }
 
-    pub fn describe(self, peer: &str, mtu: u16) -> String {
+    pub fn describe(self, peer: &str, mtu: u16) -> ProbeFault {
         let protocols = |flows: Flows| {
             if flows.tcp && flows.udp { "UDP port 53, which DNS uses" } else { failed_protocols(flows.tcp, flows.udp) }
         };
-        match self {
+        let message = match self {
             Self::Outbound { flows, host_can } => {
                 let host = if host_can { "although the host can" } else { "nor can the host" };
                 format!("pods cannot reach pods on {peer} over {}, {host}", protocols(flows))
@@ -173,10 +197,16 @@ impl PathFault {
                 format!("pods on {peer} cannot reach this node's pods with new connections over {}", protocols(flows))
             }
             Self::LargePackets => {
-                format!("{LARGE_PACKETS}, {mtu}, are lost between this node and {peer}, although small ones pass")
+                format!("packets as large as the pods' MTU, {mtu}, are lost between this node and {peer}, although small ones pass")
             }
-            Self::NoTraffic => format!("{NO_TRAFFIC} {peer}, although {peer} is running"),
-        }
+            Self::NoTraffic => format!("no pod traffic passes between this node and {peer}, although {peer} is running"),
+        };
+        let kind = match self {
+            Self::LargePackets => FaultKind::LargePackets,
+            Self::NoTraffic => FaultKind::NoPodTraffic,
+            Self::Outbound { .. } | Self::Inbound(_) => FaultKind::Other,
+        };
+        ProbeFault { kind, message }
     }
 }
 
@@ -210,26 +240,25 @@ fn failed_protocols(tcp_works: bool, udp_works: bool) -> &'static str {
 }
 
 /// Joins a round's faults, and what a trace has seen of their packets.
-pub fn reason(faults: &[String], dropped_by: Option<&str>) -> String {
-    let faults = faults.join("; ");
+pub fn join(faults: &[ProbeFault], dropped_by: Option<&str>) -> ProbeFault {
+    let message = Vec::from_iter(faults.iter().map(|fault| fault.message.as_str())).join("; ");
     match dropped_by {
-        Some(rule) => format!("{faults}: {rule} drops the packets"),
-        None => faults,
+        Some(rule) => {
+            ProbeFault { kind: FaultKind::DroppedByRule, message: format!("{message}: {rule} drops the packets") }
+        }
+        None => ProbeFault { kind: faults.first().map_or(FaultKind::Other, |fault| fault.kind), message },
     }
 }
 
-/// What to do about a [`reason`].
-pub fn fix(reason: &str) -> &'static str {
-    if reason.ends_with("drops the packets") {
-        "let the pods' traffic through that chain"
-    } else if reason.starts_with(LARGE_PACKETS) {
-        "set network.vxlan.mtu to the MTU of the path between the nodes"
-    } else if reason.starts_with(DNS_ITSELF) {
-        "`evenkeel kubectl -n kube-system logs deploy/coredns` may show why"
-    } else if reason.starts_with(NO_TRAFFIC) {
-        "compare `ip rule` and `ip route` on both nodes, and look at the firewalls on and between them"
-    } else {
-        "look at `nft list ruleset`, `iptables-legacy-save`, `ip rule` and `ip route` on this node"
+pub fn fix(kind: Option<FaultKind>) -> &'static str {
+    match kind {
+        Some(FaultKind::DroppedByRule) => "let the pods' traffic through that chain",
+        Some(FaultKind::LargePackets) => "set network.vxlan.mtu to the MTU of the path between the nodes",
+        Some(FaultKind::CoreDns) => "`evenkeel kubectl -n kube-system logs deploy/coredns` may show why",
+        Some(FaultKind::NoPodTraffic) => {
+            "compare `ip rule` and `ip route` on both nodes, and look at the firewalls on and between them"
+        }
+        _ => "look at `nft list ruleset`, `iptables-legacy-save`, `ip rule` and `ip route` on this node",
     }
 }
 
@@ -275,7 +304,7 @@ mod tests {
         else {
             panic!("the sending node must report it");
         };
-        assert!(fault.is_of_dns_alone() && fault.describe("n2", 1450).contains("n2 over UDP port 53, which DNS uses"));
+        assert!(fault.is_of_dns_alone() && fault.describe("n2", 1450).message.contains("n2 over UDP port 53, which DNS uses"));
     }
 
     #[test]
@@ -319,17 +348,25 @@ mod tests {
         let target = DnsTarget { server: [10, 96, 0, 10].into(), name: "k".into(), address: [10, 96, 0, 1].into() };
         let both = |answer: Answer| DnsAnswers { udp: answer.clone(), tcp: answer };
         let dropped = of_dns(&target, &DnsAnswers { udp: Silent, tcp: Right }, &both(Right), true);
-        assert_eq!(dropped, "pods get no answer from cluster DNS at 10.96.0.10 over UDP, although the host does");
-        let unexplained = of_dns(&target, &both(Silent), &both(Silent), false);
+        assert_eq!(dropped.message, "pods get no answer from cluster DNS at 10.96.0.10 over UDP, although the host does");
+        let unexplained = of_dns(&target, &both(Silent), &both(Silent), false).message;
         assert!(unexplained.ends_with("over TCP or UDP, nor does the host"), "{unexplained}");
         for (answer, accepts, words) in [
             (Silent, true, "CoreDNS answers no question"),
             (Refused, false, "no CoreDNS is running"),
             (Wrong("SERVFAIL".into()), true, "answers k with SERVFAIL, and not with 10.96.0.1"),
         ] {
-            let reason = of_dns(&target, &both(answer.clone()), &both(answer), accepts);
-            assert!(reason.contains(words) && fix(&reason).contains("logs deploy/coredns"), "{reason}");
+            let ProbeFault { kind, message } = of_dns(&target, &both(answer.clone()), &both(answer), accepts);
+            assert!(message.contains(words) && kind == FaultKind::CoreDns, "{message}");
         }
+    }
+
+    #[test]
+    fn the_first_fault_gives_the_kind_unless_a_rule_was_found() {
+        let faults = [PathFault::NoTraffic.describe("n2", 1450), of_own_pods(&Silent).unwrap().in_family(IpFamily::V6)];
+        let joined = join(&faults, None);
+        assert!(joined.message.ends_with("is running; in IPv6, the host cannot reach its own pods"), "{joined:?}");
+        assert_eq!([joined.kind, join(&faults, Some("a rule")).kind], [FaultKind::NoPodTraffic, FaultKind::DroppedByRule]);
     }
 
     #[test]
@@ -337,8 +374,8 @@ mod tests {
         let fault = |pod, host| of_service([10, 96, 0, 1].into(), &pod, &host, Duration::ZERO);
         assert!(of_service([10, 96, 0, 1].into(), &Refused, &Refused, ENDPOINT_RETURNS_WITHIN).is_some());
         assert_eq!([fault(Right, Right), fault(Refused, Refused)], [None, None]);
-        assert!(fault(Refused, Right).unwrap().ends_with("although the host can"));
-        assert!(fault(Right, Silent).unwrap().starts_with("the host cannot"));
-        assert!(fault(Silent, Silent).unwrap().contains("nor can the host"));
+        assert!(fault(Refused, Right).unwrap().message.ends_with("although the host can"));
+        assert!(fault(Right, Silent).unwrap().message.starts_with("the host cannot"));
+        assert!(fault(Silent, Silent).unwrap().message.contains("nor can the host"));
     }
 }

@@ -1,16 +1,17 @@
 //! The continuous test of the pod network. The probe is a network namespace on the pods' bridge, in which the agent
 //! opens sockets, so its packets take a pod's path.
 
+pub mod dns_policies;
 pub mod faults;
 pub mod peers;
 pub mod trace;
 
-use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use evenkeel_api::{node_state::NodeState, status::Progress};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
-pub use self::faults::{NO_TRAFFIC, fix};
+pub use self::faults::fix;
 use super::overlay::gateway;
 use crate::host::{facts::Interface, mac::Mac};
 
@@ -52,18 +53,21 @@ pub fn passes(node: &NodeState, progress: &Progress, tested_all: bool) -> bool {
     }
 }
 
-/// The address that the probe should hold. It never holds the last free one, so that it costs no pod its address.
+/// The address that the probe should hold in one of the node's subnets. It never holds the last free one, so that it costs no pod its address.
 ///
 /// `leased` includes `held`.
-pub fn address(subnet: Ipv4Net, leased: &BTreeSet<Ipv4Addr>, held: Option<Ipv4Addr>) -> Option<Ipv4Addr> {
-    let mut free = subnet.hosts().rev().filter(|address| *address != gateway(subnet) && !leased.contains(address));
+pub fn address(subnet: IpNet, leased: &BTreeSet<IpAddr>, held: Option<IpAddr>) -> Option<IpAddr> {
+    let mut free = subnet.hosts().rev().filter(|address| *address > gateway(subnet) && !leased.contains(address));
     let chosen = held.filter(|held| subnet.contains(held)).or_else(|| free.next())?;
     free.next().map(|_| chosen)
 }
 
 /// The same for each agent, so that what the pods have learnt by ARP holds across a restart.
-pub fn mac(address: Ipv4Addr) -> Mac {
-    let [a, b, c, d] = address.octets();
+pub fn mac(address: IpAddr) -> Mac {
+    let [a, b, c, d] = match address {
+        IpAddr::V4(address) => address.octets(),
+        IpAddr::V6(address) => (address.to_bits() as u32).to_be_bytes(),
+    };
     Mac([0x02, 0x65, a, b, c, d])
 }
 
@@ -78,9 +82,21 @@ mod tests {
 
     /// By the last octet, in a /28, which has the addresses 2 to 14 for pods.
     fn chosen(leased: impl IntoIterator<Item = u8>, held: Option<u8>) -> Option<u8> {
-        let of = |last| Ipv4Addr::new(10, 244, 1, last);
+        let of = |last: u8| IpAddr::from([10, 244, 1, last]);
         let leased = leased.into_iter().map(of).collect();
-        address("10.244.1.0/28".parse().unwrap(), &leased, held.map(of)).map(|address| address.octets()[3])
+        let chosen = address("10.244.1.0/28".parse().unwrap(), &leased, held.map(of))?;
+        (0..=255).find(|last| of(*last) == chosen)
+    }
+
+    #[test]
+    fn an_ipv6_subnet_has_no_broadcast_address_and_its_first_two_are_not_for_pods() {
+        let chosen = |subnet: &str, leased: &[&str]| {
+            let leased = leased.iter().map(|text| text.parse().unwrap()).collect();
+            address(subnet.parse().unwrap(), &leased, None).map(|address| address.to_string())
+        };
+        assert_eq!(chosen("fd00:244:0:1::/64", &[]).unwrap(), "fd00:244:0:1:ffff:ffff:ffff:ffff");
+        assert_eq!(chosen("fd00::/126", &[]).unwrap(), "fd00::3");
+        assert_eq!(chosen("fd00::/126", &["fd00::2"]), None);
     }
 
     #[test]

@@ -1,11 +1,12 @@
 //! Finds other nodes' probes, and chooses the few that a round tests.
 
 use std::{
-    net::Ipv4Addr,
+    net::IpAddr,
     ops::Bound::{Excluded, Included, Unbounded},
 };
 
 use evenkeel_api::network_probe::ProbeEndpoint;
+use evenkeel_config::IpFamily;
 use serde_json::{Value, json};
 
 use super::faults::PathVerdict;
@@ -23,8 +24,10 @@ const TRIED_AT_ONCE: usize = 3;
 pub struct ProbedPeer {
     pub name: String,
     pub endpoint: ProbeEndpoint,
-    /// The address of its VXLAN device.
-    pub overlay_address: Ipv4Addr,
+    /// Of its probe, in the family that is tested.
+    pub address: IpAddr,
+    /// Of its VXLAN device, in that family.
+    pub overlay_address: IpAddr,
 }
 
 /// The cluster's Nodes, as one of them sees them.
@@ -34,6 +37,8 @@ pub struct ProbedNodes<'a> {
     pub is_off: &'a dyn Fn(&str) -> bool,
     pub own_name: &'a str,
     pub overlay: &'a Overlay,
+    /// Each family is tested by itself, among the nodes that have it.
+    pub family: IpFamily,
 }
 
 impl ProbedNodes<'_> {
@@ -41,10 +46,10 @@ impl ProbedNodes<'_> {
     pub fn peer(&self, name: &str) -> Option<ProbedPeer> {
         let node = self.announcements.get(name).filter(|_| name != self.own_name)?;
         let endpoint: ProbeEndpoint = serde_json::from_str(node.probe()?).ok()?;
-        let subnet = node.peer(name, self.overlay).ok()?.subnet;
-        let is_at_a_host = matches!(endpoint.node_api.ip(), std::net::IpAddr::V4(host) if can_be_a_host(host));
-        let is_usable = is_at_a_host && subnet.contains(&endpoint.address);
-        is_usable.then(|| ProbedPeer { name: name.into(), endpoint, overlay_address: subnet.network() })
+        let address = endpoint.address_in(self.family)?;
+        let peer = node.peer(name, self.overlay).ok()?;
+        let overlay_address = peer.subnets().find(|subnet| subnet.contains(&address))?.network();
+        can_be_a_host(endpoint.node_api.ip()).then(|| ProbedPeer { name: name.into(), endpoint, address, overlay_address })
     }
 
     /// A few other nodes than `peer`, whose results show whether a fault is with that peer alone.
@@ -104,13 +109,13 @@ impl Rotation {
 mod tests {
     use std::collections::BTreeSet;
 
-    use ipnet::Ipv4Net;
+    use ipnet::IpNet;
 
     use super::*;
     use crate::{
         host::mac::Mac,
         network::{
-            overlay::tests::overlay,
+            overlay::tests::{dual_stack, overlay},
             peers::{Announcement, tests::announcement_of},
             probe::faults::PathFault,
         },
@@ -118,11 +123,11 @@ mod tests {
 
     fn endpoint(number: u8) -> ProbeEndpoint {
         let node_api = ([192, 0, 2, number], 6442).into();
-        ProbeEndpoint { address: [10, 244, number, 254].into(), mtu: 1450, node_api, key: evenkeel_pki::sha256(b"") }
+        ProbeEndpoint { address: [10, 244, number, 254].into(), secondary_address: None, mtu: 1450, node_api, key: evenkeel_pki::sha256(b"") }
     }
 
     fn node(number: u8, probe: Option<String>) -> (String, Announcement) {
-        let subnet: Ipv4Net = format!("10.244.{number}.0/24").parse().unwrap();
+        let subnet: IpNet = format!("10.244.{number}.0/24").parse().unwrap();
         let theirs = Overlay { subnet, mac: Mac::of("id", subnet), ..overlay() };
         let mut node = Announcement::default().patch(&theirs, [192, 0, 2, number].into()).unwrap();
         node["spec"] = json!({"podCIDR": subnet});
@@ -138,7 +143,7 @@ mod tests {
 
     fn seen_by_n1<T>(announcements: &Announcements, off: &[&str], look: impl FnOnce(&ProbedNodes) -> T) -> T {
         let is_off = |name: &str| off.contains(&name);
-        look(&ProbedNodes { announcements, is_off: &is_off, own_name: "n1", overlay: &overlay() })
+        look(&ProbedNodes { announcements, is_off: &is_off, own_name: "n1", overlay: &overlay(), family: IpFamily::V4 })
     }
 
     fn round(rotation: &mut Rotation, nodes: &ProbedNodes, verdict: impl Fn(&str) -> PathVerdict) -> Vec<String> {
@@ -183,6 +188,29 @@ mod tests {
         let tested = seen_by_n1(&all, &["n5"], |nodes| round(&mut Rotation::default(), nodes, |_| PathVerdict::Works));
         assert_eq!(tested, ["n6"]);
         assert!(seen_by_n1(&cluster(1), &[], |nodes| Rotation::default().next_peers(nodes)).is_empty());
+    }
+
+    #[test]
+    fn a_second_family_is_tested_only_with_the_nodes_that_have_a_probe_in_it() {
+        let own = dual_stack();
+        let with_ipv6 = |number: u8, has_probe: bool| {
+            let subnet: IpNet = format!("10.244.{number}.0/24").parse().unwrap();
+            let second = own.pods[1].subnets(64).unwrap().nth(number.into()).unwrap();
+            let theirs = Overlay { subnet, secondary_subnet: Some(second), mac: Mac::of("id", subnet), ..dual_stack() };
+            let mut node = Announcement::default().patch(&theirs, [192, 0, 2, number].into()).unwrap();
+            node["spec"] = json!({"podCIDR": subnet, "podCIDRs": [subnet, second]});
+            let probe = ProbeEndpoint { secondary_address: has_probe.then(|| second.broadcast()), ..endpoint(number) };
+            node["metadata"]["annotations"][ANNOTATION] = json!(probe).to_string().into();
+            (format!("n{number}"), announcement_of(&node))
+        };
+        let mut all = cluster(2);
+        all.extend([with_ipv6(3, false), with_ipv6(4, true)]);
+        let tested = |family| {
+            let nodes = ProbedNodes { announcements: &all, is_off: &|_| false, own_name: "n1", overlay: &own, family };
+            round(&mut Rotation::default(), &nodes, |_| PathVerdict::Works)
+        };
+        assert_eq!(tested(IpFamily::V4), ["n2", "n3", "n4"]);
+        assert_eq!(tested(IpFamily::V6), ["n4"]);
     }
 
     #[test]

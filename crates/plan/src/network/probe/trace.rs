@@ -1,22 +1,27 @@
 //! Finds the rule that drops the probe's packets, by the kernel's own trace of them.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use evenkeel_api::diagnosis::printable;
+use evenkeel_config::IpFamily;
 
 /// It exists only during a trace, because tracing slows every packet.
-pub const TABLE: &str = "ip evenkeel-trace";
+pub const TABLE: &str = "inet evenkeel-trace";
 
 /// The transaction that has the kernel trace the probe's packets, and a sample of the tunnel's.
-pub fn table(probe: Ipv4Addr, api_service: Option<Ipv4Addr>, tunnel_port: u16) -> String {
+pub fn table(probe: &[IpAddr], api_service: Option<IpAddr>, tunnel_port: u16) -> String {
     let rule = |packets: String| format!("\t\t{packets} limit rate 100/second meta nftrace set 1\n");
     // Before the chains of priority `raw`, which can drop too.
     let chain = |hook: &str, rules: String| {
         format!("\tchain {hook} {{\n\t\ttype filter hook {hook} priority -350;\n{rules}\t}}\n")
     };
     let tunnel = rule(format!("udp dport {tunnel_port}"));
-    let arriving = rule(format!("ip saddr {probe}")) + &rule(format!("ip daddr {probe}")) + &tunnel;
-    let sent = api_service.map(|address| rule(format!("ip daddr {address}"))).unwrap_or_default() + &tunnel;
+    let with = |field: &str, address: &IpAddr| {
+        rule(format!("{} {field} {address}", IpFamily::of(*address).nft_name()))
+    };
+    let of_probe: String = probe.iter().flat_map(|address| [with("saddr", address), with("daddr", address)]).collect();
+    let arriving = of_probe + &tunnel;
+    let sent = probe.iter().chain(&api_service).map(|address| with("daddr", address)).collect::<String>() + &tunnel;
     format!("table {TABLE} {{\n{}{}}}\n", chain("prerouting", arriving), chain("output", sent))
 }
 

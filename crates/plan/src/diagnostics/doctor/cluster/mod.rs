@@ -11,17 +11,19 @@ pub mod views;
 
 use std::collections::BTreeMap;
 
+use evenkeel_api::network_probe::DnsPolicies;
+
 pub(super) use self::pods::on_dead_nodes as pods_on_dead_nodes;
 pub use self::pods::tells_of_volumes;
 use self::{
     dry_runs::Refusal,
     views::{
-        ApiService, Definition, EndpointSlice, Event, Namespace, Node, Pod, Service, ServiceReference,
+        ApiService, Definition, EndpointSlice, Event, Namespace, Node, Service,
         WebhookConfiguration,
     },
 };
 use super::NodeSymptom;
-use crate::{kubernetes::views::Metadata, storage::objects as storage};
+use crate::{kubernetes::{definitions::ServiceReference, views::{Metadata, Pod}}, storage::objects as storage};
 
 /// What a controller has read from the API.
 #[derive(Default)]
@@ -45,6 +47,7 @@ pub struct ClusterObjects {
     pub volumes: Vec<storage::Volume>,
     pub storage_classes: Vec<storage::StorageClass>,
     pub events: Vec<Event>,
+    pub dns_policies: DnsPolicies,
     /// Why a part of the above is missing.
     pub gaps: Vec<String>,
 }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::{
     ClusterObjects,
-    views::{Event, Node, Pod},
+    views::{Event, Node},
 };
 use crate::{
     diagnostics::doctor::{Kind, Located, NodeSymptom, Topic, failure, listed, warning},
+    kubernetes::views::Pod,
     storage::objects::{self as storage, Claim, Phase, named},
 };
 
@@ -25,10 +26,6 @@ pub fn tells_of_volumes(event: &Event) -> bool {
     VOLUME_EVENTS.iter().chain(&LATER_EVENTS).any(|reason| event.reason == *reason)
 }
 
-fn has_finished(pod: &Pod) -> bool {
-    matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")
-}
-
 fn names(pods: &[&Pod]) -> String {
     let names = Vec::from_iter(pods.iter().map(|pod| pod.metadata.full_name()));
     format!("the {} {}", if pods.len() == 1 { "pod" } else { "pods" }, listed(&names))
@@ -40,7 +37,7 @@ pub(in crate::diagnostics::doctor) fn on_dead_nodes(objects: &ClusterObjects) ->
     let mut symptoms = Vec::new();
     for node in objects.nodes.iter().filter(|node| node.is_silent()) {
         let name = &node.metadata.name;
-        let on_node = objects.pods.iter().filter(|pod| pod.spec.node_name == *name && !has_finished(pod));
+        let on_node = objects.pods.iter().filter(|pod| pod.spec.node_name == *name && !pod.has_finished());
         // These two belong to their node, and would not run elsewhere.
         let mut pods: Vec<_> = on_node.filter(|pod| !matches!(owner(pod).as_str(), "DaemonSet" | "Node")).collect();
         if pods.is_empty() {
@@ -83,7 +80,7 @@ fn waits_to_start(pod: &Pod, objects: &ClusterObjects) -> bool {
         pod.status.conditions.iter().any(|found| found.kind == "PodReadyToStartContainers" && found.status == "True");
     let runs = pod.status.container_statuses.iter().any(|container| container.state.running.is_some());
     let is_old = objects.age(pod.metadata.creation_timestamp.as_deref()) > STARTS_WITHIN;
-    is_old && !has_sandbox && !runs && !has_finished(pod) && !pod.metadata.is_being_deleted()
+    is_old && !has_sandbox && !runs && !pod.has_finished() && !pod.metadata.is_being_deleted()
 }
 
 /// A warning, because a full cluster, or a selector that fits no node, can be meant.

@@ -1,11 +1,12 @@
 //! The fields of the cluster's objects that `doctor` reads, with [`crate::kubernetes::json_view`].
 
-use std::fmt;
-
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::kubernetes::views::{Condition, ContainerStatus, Metadata};
+use crate::kubernetes::{
+    definitions::{ClientConfig, DefinitionSpec, ServiceReference},
+    views::{Condition, Metadata},
+};
 
 #[derive(Default, Deserialize)]
 pub struct Conditions {
@@ -84,24 +85,6 @@ impl EndpointSlice {
     }
 }
 
-#[derive(Deserialize)]
-pub struct ServiceReference {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl fmt::Display for ServiceReference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
-
-/// How the API server reaches a webhook. With no Service it has a URL.
-#[derive(Default, Deserialize)]
-pub struct ClientConfig {
-    pub service: Option<ServiceReference>,
-}
-
 #[derive(Default, Deserialize)]
 pub struct WebhookConfiguration {
     pub metadata: Metadata,
@@ -149,37 +132,6 @@ pub struct Definition {
     pub spec: DefinitionSpec,
 }
 
-#[derive(Default, Deserialize)]
-pub struct DefinitionSpec {
-    pub group: String,
-    pub names: DefinitionNames,
-    pub versions: Vec<DefinitionVersion>,
-    pub conversion: Conversion,
-}
-
-#[derive(Default, Deserialize)]
-pub struct DefinitionNames {
-    pub plural: String,
-    pub kind: String,
-}
-
-#[derive(Deserialize)]
-pub struct DefinitionVersion {
-    pub name: String,
-    pub served: bool,
-}
-
-#[derive(Default, Deserialize)]
-pub struct Conversion {
-    pub webhook: Option<ConversionWebhook>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ConversionWebhook {
-    pub client_config: ClientConfig,
-}
-
 impl Definition {
     /// The API paths whose lists can need its conversion webhook.
     pub fn converted_paths(&self) -> Vec<String> {
@@ -187,40 +139,6 @@ impl Definition {
         let served = versions.iter().filter(|version| version.served && conversion.webhook.is_some());
         served.map(|version| format!("/apis/{group}/{}/{}", version.name, names.plural)).collect()
     }
-}
-
-#[derive(Default, Deserialize)]
-pub struct Pod {
-    pub metadata: Metadata,
-    pub spec: PodSpec,
-    pub status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PodSpec {
-    pub node_name: String,
-    pub volumes: Vec<PodVolume>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PodVolume {
-    pub persistent_volume_claim: Option<ClaimSource>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ClaimSource {
-    pub claim_name: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PodStatus {
-    pub phase: String,
-    pub conditions: Vec<Condition>,
-    pub container_statuses: Vec<ContainerStatus>,
 }
 
 #[derive(Default, Deserialize)]
