@@ -15,6 +15,7 @@ use tokio::{
     time::sleep,
 };
 
+use super::node_loop::CHECK_FILES_EVERY;
 use crate::{
     node::disks::HungDisk,
     server::{
@@ -28,8 +29,6 @@ use crate::{
 const STALLED_AFTER: Duration = Duration::from_secs(15);
 /// With a disk that is known to hang, the loop passes every second unless it is stuck.
 const STALLED_BY_DISK_AFTER: Duration = Duration::from_secs(3);
-/// The longest that an idle loop pauses between two passes.
-const IDLE_PAUSE: Duration = Duration::from_secs(5);
 
 /// Passes the control socket's requests on to the loop, and stands by for `status`, `check` and the controllers.
 pub fn relay(
@@ -118,7 +117,7 @@ async fn fail_if_hung(mut passes: Passes, replies: UnboundedSender<Reply>) {
 async fn publish_stalls(published_status: watch::Sender<PublishedStatus>, hung_disk: HungDisk) {
     let mut passes = Passes { published_status: published_status.subscribe(), hung_disk };
     loop {
-        let Err(stall) = passes.next(IDLE_PAUSE + STALLED_AFTER).await else { continue };
+        let Err(stall) = passes.next(CHECK_FILES_EVERY + STALLED_AFTER).await else { continue };
         // Nobody is notified, because a change stands for a pass.
         published_status.send_if_modified(|published| {
             if let Some(snapshot) = published {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use evenkeel_plan::components::supervise::{ComponentStep, Wait};
 use tokio::time::Instant;
 
-/// How soon drift on the disk is found.
-const CHECK_FILES_EVERY: Duration = Duration::from_secs(5);
+/// How soon drift on the disk is found. It is also the longest pause between two passes.
+pub const CHECK_FILES_EVERY: Duration = Duration::from_secs(5);
 /// How often timeouts are looked at while something is wrong.
 const WHILE_UNHEALTHY: Duration = Duration::from_secs(1);
 
