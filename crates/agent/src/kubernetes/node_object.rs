@@ -8,6 +8,7 @@ use evenkeel_api::{
     node_object::{Readiness, Registered},
 };
 use evenkeel_plan::kubernetes::node_object::Registration;
+use ipnet::IpNet;
 
 use crate::{
     clients::Controllers,
@@ -21,6 +22,8 @@ pub struct Input {
     pub registration: Registration,
     /// Its profile in the membership, and whether it is joining. When they change, an earlier answer no longer counts.
     pub entry: (Profile, bool),
+    /// Its pod subnets in the membership, which gain one when its Node is registered again.
+    pub subnets: Vec<IpNet>,
     /// A new kubelet is a reason to poll quickly again.
     pub kubelet: Option<u32>,
 }

@@ -6,5 +6,6 @@ pub mod coordinator;
 mod etcd_version;
 mod generations;
 pub mod record;
+pub mod registration;
 pub mod routes;
 mod secrets_rewrite;

@@ -123,7 +123,7 @@ pub struct RolloutOptions {
 pub struct RolloutPhase {
     pub generation: u64,
     pub part: Part,
-    /// The binary whose new minor version makes this phase a point of no return.
+    /// The binary whose new minor version, or whose new IP family, makes this phase a point of no return.
     pub one_way: Option<Binary>,
     #[serde(rename = "isCrossed")]
     pub is_irreversible: bool,
@@ -161,10 +161,13 @@ pub struct Step {
 impl RolloutPhase {
     /// When this phase can no longer be rolled back, as the end of a sentence.
     pub fn point_of_no_return(&self) -> Option<&'static str> {
-        self.one_way.map(|binary| match binary {
-            Binary::Etcd => "once every etcd member runs the new minor version",
-            _ => "once one API server of the new minor version has answered",
-        })
+        match (self.part, self.one_way) {
+            (Part::PodSubnets, _) => Some("from its start"),
+            (_, None) => None,
+            (Part::IpFamily, Some(_)) => Some("once one API server has answered with both families"),
+            (_, Some(Binary::Etcd)) => Some("once every etcd member runs the new minor version"),
+            (_, Some(_)) => Some("once one API server of the new minor version has answered"),
+        }
     }
 }
 
@@ -183,6 +186,10 @@ pub enum Part {
     AcceptKey,
     UseKey,
     DropKey,
+    /// A change that gives the pods or the Services their second family. No Node has a subnet in it yet.
+    IpFamily,
+    /// Each Node is registered again, with a pod subnet of each family. The config stays as it is.
+    PodSubnets,
 }
 
 impl Part {
@@ -215,7 +222,7 @@ impl Part {
 
     /// Whether the next phase is safe only once every controller has it.
     pub fn needs_every_controller(self) -> bool {
-        !matches!(self, Self::Evenkeel | Self::Nodes | Self::Config)
+        !matches!(self, Self::Evenkeel | Self::Nodes | Self::Config | Self::PodSubnets)
     }
 }
 
@@ -231,6 +238,8 @@ impl fmt::Display for Part {
             Self::AcceptKey => "accept the new key",
             Self::UseKey => "encrypt with the new key",
             Self::DropKey => "rewrite the Secrets and drop the old key",
+            Self::IpFamily => "add the IP family to the control plane",
+            Self::PodSubnets => "register each node again",
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use evenkeel_config::Version;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::Goal;
 use crate::{assets::Binary, diagnosis::Diagnosis};
@@ -13,6 +14,9 @@ pub struct RolloutProgress {
     pub turn: Option<Turn>,
     /// Its agent has stopped answering. Its next heartbeat clears this.
     pub is_away: bool,
+    /// Its Node object, from just before that is deleted until it has been created again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saved_node: Option<Box<Value>>,
 }
 
 impl RolloutProgress {
@@ -26,6 +30,18 @@ impl RolloutProgress {
 
     pub fn failure(&self, goal: Goal) -> Option<&Diagnosis> {
         self.report.failure.as_ref().filter(|failure| failure.counts(goal)).map(|failure| &failure.diagnosis)
+    }
+
+    /// Whether the leader is replacing its Node object. A restore ends the turn, but not that.
+    pub fn is_registering(&self) -> bool {
+        self.saved_node.is_some() || self.turn.is_some_and(|turn| turn.stage == Stage::Registering)
+    }
+
+    pub fn finish_registering(&mut self) {
+        self.saved_node = None;
+        if let Some(turn) = self.turn.as_mut().filter(|turn| turn.stage == Stage::Registering) {
+            turn.stage = Stage::Changing;
+        }
     }
 }
 
@@ -42,6 +58,9 @@ pub struct RolloutReport {
     pub through: Option<i64>,
     /// It has components that must restart for a renewed certificate, or is restarting them.
     pub renews: bool,
+    /// The last generation that worked on it has a pod range of each family.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_dual_stack: bool,
 }
 
 /// The node has fetched the generation and its binaries.
@@ -88,6 +107,9 @@ pub struct Turn {
     pub is_change: bool,
     /// Once the new version of this binary has answered, the node must not roll back.
     pub one_way: Option<Binary>,
+    /// The node runs the generation already, and its Node is registered again to get a second pod subnet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub registers_again: bool,
 }
 
 impl Turn {
@@ -95,12 +117,17 @@ impl Turn {
     pub fn is_void(&self, goal: Goal) -> bool {
         (self.generation, self.attempt) != (goal.generation, goal.attempt)
     }
+
+    pub fn stage_after_drain(&self) -> Stage {
+        if self.registers_again { Stage::Registering } else { Stage::Changing }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Stage {
     Draining,
+    Registering,
     Changing,
     Uncordoning,
 }

@@ -48,6 +48,8 @@ pub enum NodeProgress {
     Fetching,
     Ready,
     Draining,
+    /// Its Node object is being replaced by one with a second pod subnet.
+    Registering,
     Changing,
     Uncordoning,
     Done,

@@ -20,7 +20,7 @@ use evenkeel_api::{
     },
 };
 use evenkeel_assets::Store;
-use evenkeel_config::{Config, Loaded, Problem, StoredContent};
+use evenkeel_config::{Config, Loaded, Network, Problem, StoredContent};
 use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
     node::claims::record,
@@ -37,10 +37,10 @@ use crate::{cluster::Cluster, confirm::Consent, failure::Failure, output, sessio
 
 #[derive(clap::Args)]
 pub struct RolloutFlags {
-    /// How many workers change at once, after the first [default: a fifth of them]
+    /// How many workers change at once, after the first [default: a fifth of them, or one for a new IP family]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     pub batch: Option<u16>,
-    /// Do not drain a node whose kubelet changes its minor version
+    /// Do not drain a node whose kubelet changes its minor version, or that gets a second pod subnet
     #[arg(long)]
     pub no_drain: bool,
     /// How long to wait. The rollout goes on after it
@@ -252,9 +252,12 @@ impl ChangePlanner {
         let (layout, node) = session::this_node()?;
         let now = &node.generations.desired.config.cluster;
         let next = &target.config.cluster;
-        if node.is_sole_controller() && (now.network != next.network || now.etcd.datastores != next.etcd.datastores) {
+        // Each node's agent checks a new address range against its own host.
+        let Network { pod_cidrs, node_cidr_mask_sizes, service_cidrs, .. } = now.network.clone();
+        let network = Network { pod_cidrs, node_cidr_mask_sizes, service_cidrs, ..next.network.clone() };
+        if node.is_sole_controller() && (now.network != network || now.etcd.datastores != next.etcd.datastores) {
             let mut cluster = now.clone();
-            cluster.network = next.network.clone();
+            cluster.network = network;
             cluster.etcd = next.etcd.clone();
             // kube-proxy's settings come and go with `network.kubeProxy`.
             cluster.components = next.components.clone();

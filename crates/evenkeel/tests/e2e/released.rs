@@ -38,19 +38,33 @@ addons:
       {apiVersion: v1, kind: ConfigMap, metadata: {name: from-an-add-on}}
 "#;
 
-/// Three controllers and a worker, and a fifth host. n1 has a kubeconfig, a token and a backup, and n4 a volume.
-fn released_cluster(bundle: &str) -> Cluster {
-    let shares = vec![
-        Share::read_only(provided("EVENKEEL_TEST_RELEASED"), RELEASED),
-        Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE),
-    ];
-    let cluster = Cluster::boot(Spec { hosts: 5, init: Init::Systemd, shares, ..Spec::default() });
-    for number in 1..=4 {
+/// A cluster of the first host alone. The first `released_hosts` have the released evenkeel as their command.
+pub fn create(mut spec: Spec, released_hosts: usize, bundle: &str, config: &str) -> Cluster {
+    spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_RELEASED"), RELEASED));
+    let cluster = Cluster::boot(spec);
+    for number in 1..=released_hosts {
         cluster.node(number).sh(&format!("ln -s {RELEASED} {INSTALLED}"));
     }
-    cluster.node(1).host.write(CONFIG, RELEASED_CONFIG).unwrap();
+    cluster.node(1).host.write(CONFIG, config).unwrap();
     cluster.node(1).sh(&format!("evenkeel up --bundle {bundle} -c cluster.yaml"));
-    let cluster = cluster.grown_to(3, 1);
+    cluster
+}
+
+/// Makes the present evenkeel the agent and the command on every node.
+#[track_caller]
+pub fn upgrade(cluster: &Cluster) {
+    expect(finish_rollout(cluster.node(1).start(&format!("evenkeel upgrade --evenkeel {PRESENT}"))), 0, &[]);
+    for node in cluster.members() {
+        node.sh(&format!("rm {INSTALLED}"));
+    }
+    cluster.await_one_generation();
+}
+
+/// Three controllers and a worker, and a fifth host. n1 has a kubeconfig, a token and a backup, and n4 a volume.
+fn released_cluster(bundle: &str) -> Cluster {
+    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE)];
+    let spec = Spec { hosts: 5, init: Init::Systemd, shares, ..Spec::default() };
+    let cluster = create(spec, 4, bundle, RELEASED_CONFIG).grown_to(3, 1);
     cluster.await_healthy();
 
     let admin = cluster.node(1);

@@ -111,8 +111,17 @@ pub struct Node {
 pub struct NodeSpec {
     #[serde(rename = "podCIDR")]
     pub pod_cidr: Option<String>,
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<String>,
     pub unschedulable: bool,
     pub taints: Vec<Taint>,
+}
+
+impl NodeSpec {
+    /// The primary family's first.
+    pub fn subnets(&self) -> Vec<String> {
+        if self.pod_cidrs.is_empty() { Vec::from_iter(self.pod_cidr.clone()) } else { self.pod_cidrs.clone() }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -142,9 +151,9 @@ impl Node {
 
     pub fn announcement(&self) -> Announcement {
         let created = self.metadata.creation_timestamp.clone().unwrap_or_default();
-        let mut internal = self.status.addresses.iter().filter(|entry| entry.kind == "InternalIP");
-        let address = internal.find_map(|entry| entry.address.parse().ok());
-        Announcement::new(created, self.spec.pod_cidr.clone(), address, &self.metadata.annotations)
+        let internal = self.status.addresses.iter().filter(|entry| entry.kind == "InternalIP");
+        let addresses = internal.filter_map(|entry| entry.address.parse().ok()).collect();
+        Announcement::new(created, self.spec.subnets(), addresses, &self.metadata.annotations)
     }
 }
 
@@ -208,6 +217,20 @@ pub struct PodSpec {
     pub init_containers: Vec<Container>,
     pub resources: Resources,
     pub overhead: ResourceList,
+    pub host_network: bool,
+    pub volumes: Vec<PodVolume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodVolume {
+    pub persistent_volume_claim: Option<ClaimSource>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimSource {
+    pub claim_name: String,
 }
 
 /// An absent field matches every taint.
@@ -238,6 +261,14 @@ pub struct PodStatus {
     pub conditions: Vec<Condition>,
     pub container_statuses: Vec<ContainerStatus>,
     pub init_container_statuses: Vec<ContainerStatus>,
+    #[serde(rename = "podIPs")]
+    pub pod_ips: Vec<PodIp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct PodIp {
+    pub ip: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -13,7 +13,7 @@ use evenkeel_api::{
 };
 use evenkeel_config::Component;
 
-use super::{cluster_rollback, skew, turns};
+use super::{cluster_rollback, registration, skew, turns};
 
 /// A node that is silent for this long is skipped, and catches up later.
 const AWAY_AFTER: Duration = Duration::from_secs(15);
@@ -79,7 +79,7 @@ pub fn has_work(membership: &Membership) -> bool {
     membership.members.values().any(|member| member.rollout_progress.turn.is_some())
         || match membership.rollout() {
             Some(rollout) => rollout.state != State::Halted && !rollout.is_paused,
-            None => membership.members.values().any(is_due),
+            None => membership.members.values().any(is_due) || !registration::pending(membership).is_empty(),
         }
 }
 
@@ -90,6 +90,7 @@ pub fn nodes_to_observe(membership: &Membership) -> Vec<&Member> {
         let progress = &member.rollout_progress;
         progress.turn.is_some()
             || (!progress.is_away && (member.role == Role::Controller || is_pending(member, membership)))
+            || (absence(member).is_none() && registration::is_due(member, membership))
     };
     let mut all: Vec<_> = membership.members.values().filter(matters).collect();
     all.sort_by_key(|member| {
@@ -213,6 +214,11 @@ fn next_step(membership: &Membership, nodes: &ObservedNodes, leader: &str) -> Ro
             return step;
         }
     }
+    if pending.iter().all(|member| member.rollout_progress.ready(membership.goal()).is_none())
+        && let Some(step) = registration::next_step(membership, nodes)
+    {
+        return step;
+    }
     let (controllers, workers): (Vec<_>, Vec<_>) = pending.iter().partition(|member| member.role == Role::Controller);
     let has_turn =
         |role| membership.members.values().any(|member| member.role == role && member.rollout_progress.turn.is_some());
@@ -270,7 +276,7 @@ fn why_unfinished(membership: &Membership, nodes: &ObservedNodes) -> Option<Stri
             return Some(format!("waiting for etcd and the API server on {}", member.identity.name));
         }
     }
-    if let Some(why) = kubelet_too_old_for_next_phase(membership) {
+    if let Some(why) = kubelet_too_old_for_next_phase(membership).or_else(|| registration::why_held_up(membership)) {
         return Some(why);
     }
     let is_tried = serving_controllers(membership).any(|member| member.rollout_progress.is_at(membership.goal()));

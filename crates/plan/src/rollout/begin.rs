@@ -12,7 +12,7 @@ use evenkeel_api::{
 use evenkeel_config::{Component, Config};
 use evenkeel_pki::{Keyring, SymmetricKey};
 
-use super::{cluster_rollback, phases, skew, steps};
+use super::{cluster_rollback, phases, ranges, skew, steps};
 
 fn conflict(message: impl Into<String>, hint: impl Into<String>) -> Refusal {
     Code::Conflict.because(message).hint(hint)
@@ -52,6 +52,10 @@ pub fn begin(
         Some(target) => check_versions(membership, base, target, &phases)?,
         None => check_keys_are_ours(&base.config)?,
     }
+    let adds_family = phases.iter().any(|phase| phase.part == rollout::Part::IpFamily);
+    if let Some(target) = request.target.as_ref().filter(|_| adds_family) {
+        check_can_add_family(membership, base, target)?;
+    }
     let newest = phases.last().map_or(first, |phase| phase.generation);
     let spec = Spec { made: Some(made), ..target(newest) };
     membership.generation = membership.basis();
@@ -65,7 +69,7 @@ pub fn begin(
         phase: 0,
         state: State::Running,
         is_paused: false,
-        backup: if spec.assets == base.assets { Backup::Needless } else { Backup::Due },
+        backup: if spec.assets == base.assets && !adds_family { Backup::Needless } else { Backup::Due },
         is_rewritten: false,
         is_proven_on_controller: false,
         is_proven_on_worker: false,
@@ -107,6 +111,20 @@ fn check_can_begin(
         ));
     }
     Ok(())
+}
+
+fn check_can_add_family(membership: &Membership, base: &Spec, target: &Target) -> Result<(), Refusal> {
+    if let Some(problem) = ranges::refuse_with_binaries(base, target) {
+        return Err(conflict(problem.message, problem.hint.unwrap_or_default()));
+    }
+    // One that has missed an upgrade of evenkeel could not read the generation that brings it.
+    match membership.members.values().find(|member| !member.rollout_progress.is_at(membership.goal())) {
+        Some(member) => Err(conflict(
+            format!("{} does not run generation {} yet", member.identity.name, membership.basis()),
+            "let it catch up, or remove it, before you add an IP family; `evenkeel rollout status` shows it",
+        )),
+        None => Ok(()),
+    }
 }
 
 fn check_versions(

@@ -10,7 +10,7 @@ use evenkeel_api::{
     diagnosis::Diagnosis,
     membership::{Member, Membership},
     node_api::{Code, Refusal},
-    rollout::{State, progress::Stage},
+    rollout::{Part, State, progress::Stage},
     status::CONFIRM_TIMEOUT,
 };
 
@@ -55,7 +55,9 @@ pub(super) fn abort(membership: &mut Membership) -> Result<(), Refusal> {
 pub(super) fn is_irreversible(membership: &Membership) -> bool {
     let Some(phase) = membership.phase() else { return false };
     let has_moved = |controller: &Member| controller.rollout_progress.is_at(membership.goal());
+    // A controller manager with one pod range does not start once a Node has two subnets.
     phase.is_irreversible
+        || phase.part == Part::PodSubnets
         || match phase.one_way {
             Some(Binary::Etcd) => serving_controllers(membership).all(has_moved),
             Some(_) => serving_controllers(membership).any(has_moved),

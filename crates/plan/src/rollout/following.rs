@@ -21,7 +21,7 @@ use evenkeel_api::{
 use evenkeel_config::{Component, Config, Node, Problem, Sha256, Version};
 use evenkeel_pki::CertificateAuthority;
 
-use super::{assignment::Documents, diff, equivalence, generation, node_rollback, refusals};
+use super::{assignment::Documents, diff, equivalence, generation, node_rollback, ranges, refusals, registration};
 use crate::components::render::preview::Side;
 
 /// The goal, as this node would run it.
@@ -35,7 +35,8 @@ pub struct Candidate {
     pub effect: Option<Effect>,
 }
 
-/// Whether `up` with this file needs a rollout: it is an upgrade, or changes more than the node that it runs on.
+/// Whether `up` with this file needs a rollout: it is an upgrade, adds an address range, or changes more than the
+/// node that it runs on.
 pub fn needs_rollout(node: &NodeState, file: &Config, source: Option<Source>) -> bool {
     let now = &node.generations.desired;
     let proposal = Proposal { config: file.clone(), document: None, origins: Default::default(), source };
@@ -58,9 +59,10 @@ pub fn needs_rollout(node: &NodeState, file: &Config, source: Option<Source>) ->
     let affects_others = next.config.cluster != now.config.cluster
         || next.request != now.request
         || file.nodes.iter().filter(is_of_other_node).any(|document| !now.config.nodes.contains(document));
+    let adds_range = ranges::adds_any(&now.config.cluster.network, &next.config.cluster.network);
     node.serves()
         && node.generations.last_good.is_some()
-        && (is_upgrade || (affects_others && !node.cluster.is_alone()))
+        && (is_upgrade || adds_range || (affects_others && !node.cluster.is_alone()))
 }
 
 /// The generation that the node must fetch, if it does not run the goal.
@@ -202,11 +204,13 @@ pub fn pass_point_of_no_return(node: &mut NodeState) {
     node.etcd.record_versions(&node.generations.desired);
 }
 
-/// `readiness` is that of the missing generation. `is_at_rest` says that no restart is left from the last change.
+/// `readiness` is that of the missing generation. `is_at_rest` says that no restart is left from the last change, and
+/// `is_verified` that the node works with all that it has stored.
 pub fn report(
     node: &NodeState,
     readiness: &Progress<Candidate>,
     is_at_rest: bool,
+    is_verified: bool,
     renews: bool,
 ) -> Option<RolloutReport> {
     let view = node.cluster.membership_view.as_ref()?;
@@ -221,7 +225,11 @@ pub fn report(
     };
     let candidate = readiness.done().filter(|candidate| missing == Some(candidate.generation.number));
     let is_finished = |turn: Turn| {
-        let has_outcome = missing.is_none() || failure.is_some() || turn.is_void(goal);
+        let has_outcome = if turn.registers_again {
+            failure.is_some() || registration::has_passed(node, is_verified)
+        } else {
+            missing.is_none() || failure.is_some() || turn.is_void(goal)
+        };
         turn.stage == Stage::Changing && has_outcome && node.generations.following.unconfirmed.is_none() && is_at_rest
     };
     let through = match view.me.rollout_progress.turn {
@@ -235,6 +243,7 @@ pub fn report(
         through,
         renews: renews && !node.cluster.is_alone(),
         failure,
+        is_dual_stack: good.config.cluster.network.secondary_family().is_some(),
     })
 }
 

@@ -1,6 +1,6 @@
 //! How a config that is given to `up` becomes a generation.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use evenkeel_api::{
     assets::{AssetRequest, AssetSet, Source},
@@ -12,7 +12,7 @@ use evenkeel_api::{
     },
 };
 use evenkeel_config::{Cluster, Config, Version};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use crate::membership::admission;
 
@@ -92,17 +92,18 @@ pub fn next_generation(node: &NodeState, mut proposal: Proposal) -> Generation {
     }
 }
 
-/// Stores what `up` asks for. The name and the pod subnet can change only until etcd is bootstrapped.
+/// Stores what `up` asks for. The name and the pod subnets can change only until etcd is bootstrapped.
 pub fn accept(
     node: &mut NodeState,
     next: Generation,
     identity: &Identity,
-    first_subnet: Ipv4Net,
+    first_subnets: &[IpNet],
     environment: BTreeMap<String, String>,
 ) {
     if !node.is_bootstrapped() {
         node.identity = identity.clone();
-        node.pod_subnet = first_subnet;
+        node.pod_subnet = first_subnets.first().copied().unwrap_or(node.pod_subnet);
+        node.secondary_pod_subnet = first_subnets.get(1).copied();
     }
     let is_configured = next.node().is_some_and(|document| document.address.is_some() || document.interface.is_some())
         && next.serial != node.generations.desired.serial;
@@ -115,11 +116,12 @@ pub fn accept(
         move_as_configured(node, identity.address);
     }
     node.identity.address = identity.address;
+    node.identity.secondary_address = identity.secondary_address;
     node.held.clear();
 }
 
 /// Moves the node to the address that its desired generation asks for, and notes the way back.
-pub fn move_as_configured(node: &mut NodeState, to: Ipv4Addr) {
+pub fn move_as_configured(node: &mut NodeState, to: IpAddr) {
     let Generation { epoch, number, serial, .. } = node.generations.desired;
     // A rollback returns to the last good generation, however many moves have been tried since.
     let good = node.generations.last_good.as_ref().map_or(0, |good| good.serial);
@@ -170,7 +172,7 @@ pub(crate) mod tests {
         let key = NodeKey::generate().unwrap();
         let credentials =
             NodeCredentials { id: "node".into(), key, cluster_id: "cluster".into(), trust: BTreeMap::new() };
-        let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
+        let identity = Identity::new("n1", [192, 0, 2, 1]);
         let mut node = NodeState::new(credentials, identity, "10.244.0.0/24".parse().unwrap(), first);
         node.etcd.bootstrapped = DataVersions::of(&assets(Version::new(3, 5, 1)));
         node.generations.last_good = Some(node.generations.desired.clone());
@@ -214,7 +216,7 @@ pub(crate) mod tests {
                 ..proposal(|config| config.nodes.push(Node { interface: Some("eth1".into()), ..Node::default() }))
             },
         );
-        let at = |address: [u8; 4]| Identity { name: "n1".into(), address: address.into() };
+        let at = |address: [u8; 4]| Identity::new("n1", address);
         let moved = at([198, 51, 100, 1]);
         assert_eq!(refusals::of_local_change(&state, &next, &moved, true), []);
         assert!(
@@ -226,7 +228,7 @@ pub(crate) mod tests {
         assert!(refusals::of_local_change(&auxiliaries, &next, &moved, true)[0].message.contains("quorum"));
         assert_eq!(refusals::of_local_change(&auxiliaries, &next, &moved, false), []);
 
-        accept(&mut state, next, &moved, running().pod_subnet, BTreeMap::new());
+        accept(&mut state, next, &moved, &running().pod_subnets(), BTreeMap::new());
         assert_eq!(state.identity, moved);
         assert_eq!(state.addresses.configured_move.unwrap().from, running().identity.address);
     }
@@ -266,7 +268,7 @@ pub(crate) mod tests {
         let mut state = running();
         let config = crate::rollout::diff::tests::config("components: {etcd: {env: {ETCD_MAX_WALS: tiger}}}").config;
         let next = next_generation(&state, proposal(|given| *given = config));
-        accept(&mut state, next, &running().identity, running().pod_subnet, BTreeMap::new());
+        accept(&mut state, next, &running().identity, &running().pod_subnets(), BTreeMap::new());
         assert!(node_rollback::roll_back(&mut state, 2, Diagnosis::new("bad")));
         let redactor = crate::diagnostics::redaction::Redactor::of(&state, None).unwrap();
         assert_eq!(redactor.clean(r#"invalid value "tiger""#), r#"invalid value "(hidden)""#);
@@ -278,7 +280,7 @@ pub(crate) mod tests {
         let change = || proposal(|config| config.cluster.name = "other".into());
         assert!(!node_rollback::roll_back(&mut state, 1, Diagnosis::new("bad")));
         let next = next_generation(&state, change());
-        accept(&mut state, next, &running().identity, running().pod_subnet, BTreeMap::new());
+        accept(&mut state, next, &running().identity, &running().pod_subnets(), BTreeMap::new());
         assert!(!node_rollback::roll_back(&mut state, 1, Diagnosis::new("stale")));
         assert!(node_rollback::roll_back(&mut state, 2, Diagnosis::new("bad")));
         assert_eq!(state.generations.desired, running().generations.desired);

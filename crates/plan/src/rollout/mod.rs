@@ -12,9 +12,11 @@
 //! | the command | the next generation, and what differs | [`proposal`], [`diff`], [`undo`], [`generation`] |
 //! | the command | the releases that an upgrade goes through, and the APIs that it removes | [`steps`], [`removed_apis`] |
 //! | the command and each node | which changes are refused | [`refusals`], [`skew`] |
+//! | the command and each node | which address ranges a running cluster can gain | [`ranges`] |
 //! | a controller | the phases, and what each node is given | [`begin`], [`phases`], [`assignment`] |
 //! | the leader | whose turn it is, and when a phase is done | [`advance`], `turns` |
 //! | the leader | **whether the cluster rolls back** or halts | [`cluster_rollback`] |
+//! | the leader and a node | when a Node is registered again for a second pod subnet | [`registration`] |
 //! | a node | what it fetches, runs and reports | [`following`], [`agent_upgrade`] |
 //! | a node | **whether it rolls back** | [`node_rollback`] |
 
@@ -31,7 +33,9 @@ pub mod node_rollback;
 pub mod phases;
 pub mod plan_text;
 pub mod proposal;
+pub mod ranges;
 pub mod refusals;
+pub mod registration;
 pub mod removed_apis;
 mod reports;
 mod settings;

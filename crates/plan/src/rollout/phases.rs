@@ -10,7 +10,7 @@ use evenkeel_api::{
 use evenkeel_config::{Artifact, Version};
 use evenkeel_pki::Keyring;
 
-use super::{equivalence, settings};
+use super::{equivalence, ranges, settings};
 
 /// The phases from `base` to `target`, numbered from `first`. `halted` is the part in which `base` has halted.
 pub fn between(base: &Spec, target: &Spec, first: u64, mut halted: Option<Part>) -> Vec<RolloutPhase> {
@@ -65,9 +65,12 @@ fn after_step(base: &Spec, target: &Spec, Step { source, assets }: &Step) -> Spe
 }
 
 fn parts_between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> Vec<Part> {
+    let [old, new] = [base, target].map(|spec| &spec.config.cluster.network);
     let mut parts = Vec::new();
     if base.keys != target.keys {
         parts.extend(Part::OF_A_ROTATION);
+    } else if ranges::adds_family(old, new) {
+        parts.push(Part::IpFamily);
     } else if base.assets != target.assets {
         let mut before = base.clone();
         for part in Part::OF_AN_UPGRADE {
@@ -88,6 +91,11 @@ fn parts_between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -
     {
         parts.insert(0, halted);
     }
+    let may_lack_subnets =
+        matches!(halted, Some(Part::IpFamily | Part::PodSubnets)) && new.secondary_family().is_some();
+    if ranges::new_pod_family(old, new).is_some() || (may_lack_subnets && base.keys == target.keys) {
+        parts.push(Part::PodSubnets);
+    }
     parts
 }
 
@@ -107,8 +115,13 @@ fn new_versions(base: &Spec, target: &Spec, part: Part) -> BTreeMap<Binary, Vers
     versions
 }
 
-/// The binary of this part that cannot be downgraded once its new minor version has run.
+/// The binary of this part that cannot be downgraded once its new minor version or its new flags have run.
 fn one_way_binary(base: &Spec, target: &Spec, part: Part) -> Option<Binary> {
+    // An API server with both families adds the second to the ServiceCIDR `kubernetes`, which can never lose it.
+    let [was, is] = [base, target].map(|spec| ranges::service_families(&spec.config.cluster.network));
+    if part == Part::IpFamily && is > was {
+        return Some(Binary::KubeApiserver);
+    }
     let binary = [Binary::Etcd, Binary::KubeApiserver].into_iter().find(|binary| Part::of_binary(*binary) == part)?;
     let from = base.assets.as_ref()?.version_of(binary)?;
     let to = target.assets.as_ref()?.version_of(binary)?;
@@ -136,7 +149,8 @@ fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
             }
             settings::advance(&mut spec, target, |component| Part::of_component(component) <= part, generation);
         }
-        (Part::Nodes | Part::Config | Part::AcceptKey | Part::UseKey | Part::DropKey, ..) => return target.clone(),
+        (Part::Nodes | Part::Config | Part::AcceptKey | Part::UseKey | Part::DropKey, ..)
+        | (Part::IpFamily | Part::PodSubnets, ..) => return target.clone(),
     }
     spec
 }

@@ -68,7 +68,7 @@ impl Preview {
         for (names, actions) in by_nodes {
             section(&names.join(", "), &actions.concat());
         }
-        if self.phases.len() > 1 || self.phases.iter().any(|phase| phase.one_way.is_some()) {
+        if self.phases.len() > 1 || self.phases.iter().any(|phase| phase.point_of_no_return().is_some()) {
             section("phases", &phase_lines(&self.phases));
         }
         // This plan is rendered by the present evenkeel, which cannot know what another would render.

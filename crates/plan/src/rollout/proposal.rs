@@ -9,7 +9,7 @@ use evenkeel_api::{
     record::generations::Spec,
     rollout::{self, RolloutPhase, Step, messages::Target},
 };
-use evenkeel_config::{Cluster, Config, Node, Origins, Problem, Version};
+use evenkeel_config::{Cluster, Component, Config, Network, Node, Origins, Problem, Version};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -19,15 +19,17 @@ use super::{
         summary::{self, Summary},
     },
     generation::changed_request,
-    phases, refusals, skew, steps,
+    phases, ranges, refusals, skew, steps,
 };
 use crate::{
     components::render::preview::Side,
     membership::admission::{assets_for, config_for, document_for},
 };
 
-/// The version of the node API from which a controller knows that an upgrade can have steps.
-const NODE_API_WITH_STEPS: u32 = 2;
+/// The version of the node API from which a controller knows that an upgrade can have steps, and can add a range.
+const NODE_API_WITH_STEPS_AND_RANGES: u32 = 2;
+
+const UPGRADE_EVENKEEL: &str = "bring it back, or first run `evenkeel upgrade --evenkeel FILE`";
 
 /// What a change starts from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,7 +124,7 @@ impl Basis {
             Documents::new(base.config.cluster.clone(), &base.origins)
         };
         let named = |document: &Node| {
-            let holder = self.nodes.iter().find(|node| Some(node.identity.address.into()) == document.address);
+            let holder = self.nodes.iter().find(|node| Some(node.identity.address) == document.address);
             let name = document.name.clone().unwrap_or_else(|| holder.map_or(own, |node| &node.identity.name).into());
             (name.clone(), Node { name: Some(name), ..document.clone() })
         };
@@ -179,19 +181,37 @@ impl Basis {
     /// Why the cluster cannot go through `steps` to these binaries.
     pub fn refuse_binaries(&self, steps: &[Step], assets: &AssetSet) -> Option<Diagnosis> {
         // Any controller may come to lead the rollout, and one that does not know of the steps would skip them.
-        let mut controllers = self.nodes.iter().filter(|node| node.role == Role::Controller);
         if !steps.is_empty()
-            && let Some(controller) = controllers.find(|node| node.node_api < Some(NODE_API_WITH_STEPS))
+            && let Some(name) = self.outdated_controller()
         {
-            let name = &controller.identity.name;
             let message =
                 format!("this upgrade has several steps, and {name} does not answer or runs an older evenkeel");
-            return Some(
-                Diagnosis::new(message).hint("bring it back, or first run `evenkeel upgrade --evenkeel FILE`"),
-            );
+            return Some(Diagnosis::new(message).hint(UPGRADE_EVENKEEL));
         }
         let kubelets = self.nodes.iter().filter_map(|node| Some((node.identity.name.as_str(), node.kubelet?)));
         skew::refusal_on_the_way(self.spec.assets.as_ref()?, steps, assets, kubelets)
+    }
+
+    /// The name of a controller that does not answer, or whose evenkeel knows neither steps nor added ranges.
+    fn outdated_controller(&self) -> Option<&str> {
+        let mut controllers = self.nodes.iter().filter(|node| node.role == Role::Controller);
+        let outdated = controllers.find(|node| node.node_api < Some(NODE_API_WITH_STEPS_AND_RANGES))?;
+        Some(&outdated.identity.name)
+    }
+
+    fn refusals_of_new_ranges(&self, new: &Network) -> Vec<Problem> {
+        let old = &self.spec.config.cluster.network;
+        let mut problems = Vec::new();
+        for node in &self.nodes {
+            problems.extend(ranges::holding_a_node(old, new, &node.identity));
+        }
+        if ranges::adds_any(old, new)
+            && let Some(name) = self.outdated_controller()
+        {
+            let message = format!("this adds an address range, and {name} does not answer or runs an older evenkeel");
+            problems.push(Problem::new("network", message).hint(UPGRADE_EVENKEEL));
+        }
+        problems
     }
 
     /// What a live cluster cannot take from the config.
@@ -199,6 +219,9 @@ impl Basis {
         let controllers = self.nodes.iter().filter(|node| node.role == Role::Controller).count();
         let mut problems =
             refusals::in_cluster(&self.spec.config.cluster, &proposed.config.cluster, self.nodes.len(), controllers);
+        if problems.is_empty() {
+            problems = self.refusals_of_new_ranges(&proposed.config.cluster.network);
+        }
         if let Some(version) = proposed.config.cluster.kubernetes.version
             && Some(version) != self.spec.config.cluster.kubernetes.version
             && let Some(api) = self.api_server()
@@ -207,7 +230,7 @@ impl Basis {
             problems.push(Problem { hint, ..Problem::new("kubernetes.version", message) });
         }
         for node in &self.nodes {
-            let Identity { name, address } = &node.identity;
+            let Identity { name, address, .. } = &node.identity;
             let [old, new] = self.configs_of(node, proposed);
             let index = find(&proposed.config, name).map_or(0, |(index, _)| index);
             let own = refusals::on_node(Side::alone(&old, None), Side::alone(&new, None), &node.identity, node.role);
@@ -223,7 +246,7 @@ impl Basis {
                 problems.push(problem);
             }
             let renames_it =
-                |document: &Node| document.address == Some((*address).into()) && document.name.as_ref() != Some(name);
+                |document: &Node| document.address == Some(*address) && document.name.as_ref() != Some(name);
             if let Some(index) = proposed.config.nodes.iter().position(renames_it)
                 && proposed.config.nodes[index].name.as_ref().is_some_and(|other| proposed.given.contains(other))
             {
@@ -269,7 +292,7 @@ impl Basis {
     /// The document that `rollout undo` gives back. One that does not say where the node is could not undo a move.
     fn replaced_document(&self, node: &NodeBasis, proposed: &ProposedGeneration) -> Node {
         let mut document = self.document_of(node);
-        let own = node.identity.address.into();
+        let own = node.identity.address;
         let may_move = find(&proposed.config, &node.identity.name)
             .is_some_and(|(_, new)| new.address.map_or(new.interface.is_some(), |address| address != own));
         if may_move && document.address.is_none() && document.interface.is_none() {
@@ -299,6 +322,9 @@ impl Basis {
         secrecy: Secrecy,
     ) -> Result<Preview, Vec<Problem>> {
         let base = &self.spec;
+        if let Some(problem) = ranges::refuse_with_binaries(base, target) {
+            return Err(vec![problem]);
+        }
         let next = self.generation + 1;
         let mut nodes = BTreeMap::new();
         let mut summary = self.summary(proposed, worked);
@@ -307,13 +333,22 @@ impl Basis {
         }
         let mut warnings =
             Vec::from_iter(base.assets.iter().flat_map(|old| steps::warnings(old, &target.steps, &target.assets)));
+        let [old_network, new_network] = [&base.config, &target.config].map(|config| &config.cluster.network);
+        warnings.extend(ranges::consequences(old_network, new_network, self.nodes.len()));
         for node in &self.nodes {
             let [old, new] = self.configs_of(node, proposed);
             warnings.extend(interface_warning(&node.identity, &old, &new));
             let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
             let old = Side::alone(&old, was.as_ref());
             let new = Side::alone(&new, is.as_ref());
-            let difference = diff::between(old, new, &node.identity, node.role, secrecy)?;
+            let mut difference = diff::between(old, new, &node.identity, node.role, secrecy)?;
+            // Only the node knows which address that is.
+            if let Some(family) = ranges::new_pod_family(old_network, new_network) {
+                let lines = difference.restarts.entry(Component::Kubelet).or_default();
+                if new.node().is_none_or(|document| document.secondary_address.is_none()) {
+                    lines.push(format!("+ the node's {family} address in --node-ip"));
+                }
+            }
             summary.add_restarts(&node.identity.name, difference.restarts.keys().copied());
             if difference != Difference::default() {
                 nodes.insert(node.identity.name.clone(), difference);
@@ -357,7 +392,7 @@ impl Basis {
 }
 
 /// Only the node knows which addresses its interfaces have.
-fn interface_warning(Identity { name, address }: &Identity, old: &Config, new: &Config) -> Option<String> {
+fn interface_warning(Identity { name, address, .. }: &Identity, old: &Config, new: &Config) -> Option<String> {
     let (was, is) = (old.nodes.first()?, new.nodes.first()?);
     let interface = is.interface.as_ref().filter(|_| is.address.is_none() && is.interface != was.interface)?;
     Some(format!("Unless {interface} has {address}, {name} moves to another address, and its components restart."))

@@ -10,41 +10,34 @@ use evenkeel_api::{
     membership::{Identity, Role},
     node_state::{NodeState, generations::Generation, local_etcd::DataVersions},
 };
-use evenkeel_config::{Cluster, Component, Problem};
+use evenkeel_config::{Cluster, Component, IpFamily, Problem};
 use evenkeel_pki::{CertificateAuthority, Details, Secrets, own_signer, service_account_key};
 
-use super::skew;
+use super::{ranges, skew};
 use crate::{
     components::render::{self, ClientEndpoint, preview::Side},
     membership::admission::components_for,
     network::{overlay::can_be_a_host, ranges::range_holding},
 };
 
-const AFRESH: &str = "put it back, or start afresh with `evenkeel reset`";
+pub(super) const AFRESH: &str = "put it back, or start afresh with `evenkeel reset`";
 
 /// Refuses the change of a value, if the two differ.
-fn immutable(path: impl Into<String>, [was, is]: [String; 2], why: &str, hint: &str) -> Option<Problem> {
+pub(super) fn immutable(path: impl Into<String>, [was, is]: [String; 2], why: &str, hint: &str) -> Option<Problem> {
     if was == is {
         return None;
     }
     Some(Problem::new(path, format!("it is {was}, and cannot become {is}, because {why}")).hint(hint))
 }
 
-fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+pub(super) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
 }
 
 /// What cannot change in the Cluster document of a bootstrapped cluster with so many nodes and controllers.
 pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize) -> Vec<Problem> {
     type Field = (&'static str, fn(&Cluster) -> String, &'static str);
-    let always: [Field; 4] = [
-        ("network.podCIDRs", |cluster| list(&cluster.network.pod_cidrs), "each Node keeps its share of it for life"),
-        ("network.serviceCIDRs", |cluster| list(&cluster.network.service_cidrs), "Services keep their addresses"),
-        (
-            "network.nodeCIDRMaskSizes",
-            |cluster| list(&cluster.network.node_cidr_mask_sizes),
-            "each Node keeps its subnet",
-        ),
+    let always: [Field; 1] = [
         (
             "network.clusterDomain",
             |cluster| cluster.network.cluster_domain.clone(),
@@ -74,7 +67,7 @@ pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize
         (&among_nodes, nodes > 1, "put it back; it can change while the cluster has one node"),
         (&among_controllers, controllers > 1, "put it back; it can change while the cluster has one controller"),
     ];
-    let mut problems = Vec::new();
+    let mut problems = ranges::refusals(&old.network, &new.network, nodes);
     for (fields, _, hint) in groups.into_iter().filter(|(_, applies, _)| *applies) {
         for (path, value, why) in fields {
             problems.extend(immutable(*path, [old, new].map(value), why, hint));
@@ -154,10 +147,13 @@ fn of_peer_address(old: Side, new: Side, identity: &Identity, role: Role) -> Opt
 
 /// An address that no node can move to.
 fn of_address(new: Side, address: IpAddr) -> Option<Problem> {
-    let fault = match address {
-        IpAddr::V6(_) => "is not an IPv4 address".into(),
-        IpAddr::V4(address) if !can_be_a_host(address) => "cannot be reached by pods or other nodes".into(),
-        IpAddr::V4(address) => format!("is inside {}", range_holding(address, &new.config.cluster.network)?),
+    let network = &new.config.cluster.network;
+    let fault = if IpFamily::of(address) != network.primary_family() {
+        format!("is not an {} address", network.primary_family())
+    } else if !can_be_a_host(address) {
+        "cannot be reached by pods or other nodes".into()
+    } else {
+        format!("is inside {}", range_holding(address, network)?)
     };
     let problem = Problem::new(own_path(new, "address"), format!("{address} {fault}"));
     Some(problem.hint("choose an address of the host at which the other nodes reach it"))
@@ -240,7 +236,7 @@ pub fn of_local_change(
         let names = [node.identity.name.clone(), identity.name.clone()];
         problems.extend(immutable(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
         if identity.address != node.identity.address {
-            problems.extend(of_address(new, identity.address.into()));
+            problems.extend(of_address(new, identity.address));
             problems.extend(of_move(node, new).filter(|_| has_its_address));
         }
         problems.extend(of_role(old, new, node.role));
@@ -253,12 +249,19 @@ pub fn of_local_change(
             let why = "that takes an upgrade";
             problems.extend(immutable("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
         }
-        if *identity == node.identity {
+        if (&identity.name, identity.address) == (&node.identity.name, node.identity.address) {
             problems.extend(of_peer_address(old, new, identity, node.role));
         }
     }
     if problems.is_empty() {
         problems.extend(refuse_shared_change(node, next));
+    }
+    if problems.is_empty()
+        && node.is_bootstrapped()
+        && ranges::adds_any(&old.config.cluster.network, &new.config.cluster.network)
+    {
+        let problem = Problem::new("network", "only a cluster that works can get another address range");
+        problems.push(problem.hint("run `evenkeel up` without the new range, and then `evenkeel apply -c FILE`"));
     }
     problems
 }

@@ -65,6 +65,8 @@ fn move_cluster(cluster: &mut Cluster, wanted: &Cluster, has_moved: &impl Fn(Com
                 kube_proxy: _,
                 manage_firewall: _,
                 probe: _,
+                policy: _,
+                allowed_source_ranges: _,
             },
         certificates: Certificates { lifetime: _, cas: _ },
         keys: OwnKeys { service_account: _, encryption: _, hosts: _ },
@@ -88,6 +90,7 @@ fn move_document(node: &mut Node, wanted: &Node, has_moved: &impl Fn(Component) 
         role: _,
         ssh: _,
         address: _,
+        secondary_address: _,
         interface: _,
         overlay_interface: _,
         labels: _,
@@ -104,7 +107,7 @@ fn move_components(components: &mut Components, wanted: &Components, has_moved: 
 }
 
 fn move_datastores(etcd: &mut Etcd, wanted: &Etcd, has_moved: &impl Fn(Component) -> bool) {
-    let Etcd { datastores, auxiliaries_until: _, repair: _, snapshots: _ } = wanted;
+    let Etcd { datastores, auxiliaries_until: _, repair: _, snapshots: _, allowed_source_ranges: _ } = wanted;
     for (name, Datastore { args, env, client_port: _, peer_port: _, kubernetes_events: _, service: _ }) in datastores {
         if let Some(datastore) = etcd.datastores.get_mut(name)
             && has_moved(Component::Datastore(*name))

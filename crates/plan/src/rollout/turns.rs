@@ -61,9 +61,11 @@ fn next_stage(member: &Member, turn: Turn, membership: &Membership) -> Option<Tu
     match turn.stage {
         Stage::Uncordoning => ended,
         Stage::Draining if turn.is_void(membership.goal()) || absence(member).is_some() => ended,
+        Stage::Draining if !is_in_service(member) && turn.registers_again => ended,
         Stage::Draining if !is_in_service(member) => Some(Turn { stage: Stage::Changing, ..turn }),
         Stage::Changing if is_finished || (progress.is_away && can_be_skipped) => ended,
-        Stage::Draining | Stage::Changing => Some(turn),
+        // A Node that may have been deleted is created again, whatever has become of the node or the rollout.
+        Stage::Draining | Stage::Registering | Stage::Changing => Some(turn),
     }
 }
 
@@ -142,7 +144,7 @@ pub(super) fn next_workers(pending: &[&Member], membership: &Membership, nodes: 
     turns
 }
 
-fn new_turn(member: &Member, effect: Option<Effect>, membership: &Membership) -> Turn {
+pub(super) fn new_turn(member: &Member, effect: Option<Effect>, membership: &Membership) -> Turn {
     let goal = membership.goal();
     // The pods of a node that is alone have nowhere to go.
     let drains =
@@ -156,6 +158,7 @@ fn new_turn(member: &Member, effect: Option<Effect>, membership: &Membership) ->
         is_drained,
         is_change: effect.is_some(),
         one_way: None,
+        registers_again: false,
     }
 }
 
@@ -168,10 +171,10 @@ fn health(member: &Member, nodes: &ObservedNodes) -> ObservedNode {
     ObservedNode { etcd: observed.etcd && votes && member.phase == Phase::Member, ..observed }
 }
 
-fn answers(member: &Member, nodes: &ObservedNodes) -> bool {
+pub(super) fn answers(member: &Member, nodes: &ObservedNodes) -> bool {
     nodes.get(&member.id).is_some_and(|observed| observed.silence.is_none())
 }
 
-fn is_in_service(member: &Member) -> bool {
+pub(super) fn is_in_service(member: &Member) -> bool {
     member.phase == Phase::Member && member.maintenance == Maintenance::Off
 }

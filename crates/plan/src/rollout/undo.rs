@@ -46,8 +46,8 @@ impl Basis {
         for present in &now.config.nodes {
             let has_same_name = |node: &&Node| node.name == present.name;
             let replaced = if is_last_command { now.replaced.iter().find(has_same_name) } else { None };
-            let Node { name, address, interface, paths, .. } = present.clone();
-            let bare = Node { name, address, interface, paths, ..Node::default() };
+            let Node { name, address, secondary_address, interface, paths, .. } = present.clone();
+            let bare = Node { name, address, secondary_address, interface, paths, ..Node::default() };
             let before = replaced.or(earlier.config.nodes.iter().find(has_same_name)).unwrap_or(&bare);
             if before != present {
                 config.nodes.push(before.clone());

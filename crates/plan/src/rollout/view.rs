@@ -5,16 +5,16 @@ use evenkeel_api::{
     membership::{Member, Membership, Role},
     record::generations::Spec,
     rollout::{
-        Backup, Goal, State,
+        Backup, State,
         progress::Stage,
         view::{GenerationInfo, GenerationState, NodeProgress, NodeRolloutInfo, RolloutInfo, View},
     },
 };
 
-use super::advance;
+use super::{advance, registration};
 
 pub fn of(membership: &Membership) -> View {
-    let mut nodes: Vec<_> = membership.members.values().map(|member| node_info(member, membership.goal())).collect();
+    let mut nodes: Vec<_> = membership.members.values().map(|member| node_info(member, membership)).collect();
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.name.clone()));
     let rollout = membership.changes.rollout.as_ref().map(|rollout| RolloutInfo {
         id: rollout.id.clone(),
@@ -31,17 +31,20 @@ pub fn of(membership: &Membership) -> View {
     View { generation: membership.generation, rollout, nodes }
 }
 
-fn node_info(member: &Member, goal: Goal) -> NodeRolloutInfo {
+fn node_info(member: &Member, membership: &Membership) -> NodeRolloutInfo {
+    let goal = membership.goal();
+    let awaits_subnet = registration::is_due(member, membership);
     let progress = &member.rollout_progress;
     let absence = advance::absence(member).map(|why| format!("it {why}"));
     let (state, reason) = match (progress.failure(goal), progress.turn.map(|turn| turn.stage)) {
         (Some(failure), _) => (NodeProgress::Failed, Some(failure.message.clone())),
         (_, Some(Stage::Draining)) => (NodeProgress::Draining, member.waiting.clone()),
+        (_, Some(Stage::Registering)) => (NodeProgress::Registering, member.waiting.clone()),
         (_, Some(Stage::Changing)) => (NodeProgress::Changing, absence),
         (_, Some(Stage::Uncordoning)) => (NodeProgress::Uncordoning, member.waiting.clone()),
-        _ if progress.is_at(goal) => (NodeProgress::Done, None),
+        _ if progress.is_at(goal) && !awaits_subnet => (NodeProgress::Done, None),
         _ if absence.is_some() => (NodeProgress::Skipped, absence),
-        _ if progress.ready(goal).is_some() => (NodeProgress::Ready, None),
+        _ if awaits_subnet || progress.ready(goal).is_some() => (NodeProgress::Ready, None),
         _ => (NodeProgress::Fetching, None),
     };
     NodeRolloutInfo {

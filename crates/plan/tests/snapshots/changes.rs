@@ -60,6 +60,12 @@ fn plan(cluster: &Basis, yaml: &str, versions: Versions) -> String {
 }
 
 #[test]
+fn plan_of_adding_ipv6() {
+    let new = "network: {podCIDRs: [10.244.0.0/16, 'fd00:244::/56'], serviceCIDRs: [10.96.0.0/12, 'fd00:96::/112']}";
+    assert_snapshot!(plan(&running_cluster(DEFAULTS, VERSIONS), new, VERSIONS));
+}
+
+#[test]
 fn plan_of_a_config_change() {
     let old = "\
 components:

@@ -12,6 +12,7 @@ use evenkeel_plan::kubernetes::{
         dns::{self, Spread},
         policy, runtime_classes, satisfies,
     },
+    service_cidrs,
     views::{Deployment, Node, Object, SchedulabilityByNode},
 };
 use kube::{
@@ -57,6 +58,9 @@ impl Reconciler for Objects {
         }
         for class in runtime_classes::wanted(membership.members.values()) {
             create_if_missing(&client, class).await?;
+        }
+        for range in service_cidrs::wanted(&store_context.cluster.network) {
+            create_if_missing(&client, range).await?;
         }
         ensure_policy(cluster_store, &client).await?;
         datastores::publish(&client, &store_context, &membership).await?;

@@ -1,6 +1,6 @@
 //! The loop's part in a change: applying a generation, confirming it or rolling it back, and reporting that.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
@@ -9,11 +9,15 @@ use evenkeel_api::{
     status::{CONFIRM_TIMEOUT, Progress, Status},
 };
 use evenkeel_config::Component;
+use evenkeel_host::facts;
 use evenkeel_plan::{
     components::{failure, supervise::ObservedComponent},
     diagnostics::planned_restarts,
-    node::stages::NodeProgress,
-    rollout::following::{self, Candidate},
+    node::{new_ranges, stages::NodeProgress},
+    rollout::{
+        following::{self, Candidate},
+        ranges, registration,
+    },
 };
 use tokio::time::Instant;
 use tracing::{info, warn};
@@ -21,10 +25,14 @@ use tracing::{info, warn};
 use super::NodeLoop;
 use crate::node::assets::Fetched;
 
+/// How long after a boot an address from a router or from DHCP may still be on its way.
+const ADDRESSES_ARRIVE_WITHIN: Duration = Duration::from_secs(30);
+
 impl NodeLoop {
     /// Stores the cluster's next generation when it is this node's turn. Returns how ready the node is for it.
     pub(super) fn follow_rollout(&mut self) -> Progress<Candidate> {
         let readiness = self.reconcilers.prepare_next_generation(&self.local);
+        let readiness = readiness.and_then(|candidate| self.check_new_ranges(candidate));
         if let Some(turn) = following::turn_to_take(&self.local.node)
             && let Some(candidate) = readiness.done()
             && self.store(|node| following::follow(node, candidate, turn))
@@ -38,6 +46,40 @@ impl NodeLoop {
             Err(error) => self.local.note_error(&error),
         }
         readiness
+    }
+
+    /// A node is ready for a generation with another address range only if its host suits that.
+    fn check_new_ranges(&self, candidate: &Candidate) -> Progress<Candidate> {
+        let node = &self.local.node;
+        let [old, new] = [&node.generations.desired, &candidate.generation].map(|it| &it.config.cluster.network);
+        if !ranges::adds_any(old, new) {
+            return Progress::Done(candidate.clone());
+        }
+        let has_just_booted = self.booted_at.is_some_and(|at| at.elapsed() < ADDRESSES_ARRIVE_WITHIN);
+        match facts::addresses().map(|facts| new_ranges::obstacle(node, &candidate.generation, &facts)) {
+            Ok(None) => Progress::Done(candidate.clone()),
+            Ok(Some(obstacle)) if has_just_booted => Progress::Working(obstacle.message),
+            Ok(Some(obstacle)) => Progress::Failed(obstacle),
+            Err(error) => Progress::Retrying(format!("{error:#}")),
+        }
+    }
+
+    /// Fails the node's turn if it does not work in time after its Node was registered again.
+    pub(super) fn note_overdue_registration(&mut self, status: &Status, is_verified: bool) {
+        let node = &self.local.node;
+        let is_timed = node.held.is_empty() && !registration::has_passed(node, is_verified);
+        let Some(turn) = registration::turn_to_verify(node).filter(|_| is_timed) else {
+            self.registered_again = None;
+            return;
+        };
+        self.registered_again.take_if(|(id, _)| *id != turn.id);
+        let (_, since) = self.registered_again.get_or_insert((turn.id, Instant::now()));
+        if since.elapsed() > CONFIRM_TIMEOUT {
+            let failure = failure::overdue_change(status);
+            if self.store(|node| registration::fail(node, failure.clone())) {
+                warn!("the node does not work with its new pod subnet: {}", failure.message);
+            }
+        }
     }
 
     /// Keeps track of the binaries in the store, so that each is removed once nothing needs it.
@@ -73,7 +115,7 @@ impl NodeLoop {
         let node = &self.local.node;
         let has_turn = node.cluster.membership_view.as_ref().is_some_and(|view| planned_restarts::has_turn(&view.me));
         let is_restarting = self.restarting_since.is_some_and(|since| since.elapsed() < CONFIRM_TIMEOUT);
-        node.generations.is_unconfirmed() || is_restarting || (has_turn && self.desired.1.elapsed() < CONFIRM_TIMEOUT)
+        node.generations.is_unconfirmed() || is_restarting || self.registered_again.is_some() || (has_turn && self.desired.1.elapsed() < CONFIRM_TIMEOUT)
     }
 
     /// A change's time runs only once its binaries are there, and while the operator has stopped nothing.
@@ -124,6 +166,7 @@ impl NodeLoop {
         readiness: &Progress<Candidate>,
         status: &Status,
         observed: &BTreeMap<Component, ObservedComponent>,
+        is_verified: bool,
     ) -> Option<RolloutReport> {
         let node = &self.local.node;
         if self.desired.0 != node.generations.desired.serial {
@@ -136,6 +179,7 @@ impl NodeLoop {
             node,
             readiness,
             is_at_rest,
+            is_verified,
             status.renewing || (node.cluster.has_renewal_turn() && !is_settled),
         )
     }

@@ -1,6 +1,6 @@
 //! Stores what has become true of the node, and notices what has been lost.
 
-use evenkeel_api::{node_state::local_etcd::DataVersions, status::Progress};
+use evenkeel_api::{node_object::Registered, node_state::local_etcd::DataVersions, status::Progress};
 use evenkeel_config::Component;
 use evenkeel_plan::{
     components::{failure, supervise::ObservedComponent, unknown_fields},
@@ -25,16 +25,27 @@ impl NodeLoop {
             info!("the pods leave room for it, so the node now reserves memory for its own processes");
         }
         self.note_point_of_no_return(progress);
-        if let Some(subnet) = progress.registered().and_then(|node| node.pod_subnet)
-            && subnet != self.local.node.pod_subnet
-            && self.store(|node| node.pod_subnet = subnet)
-        {
-            info!("the node's pod subnet is now {subnet}");
-        }
+        self.note_pod_subnets(progress);
         self.note_missing_node_object(progress);
         for (component, pid) in self.reconcilers.to_restart() {
             if pid.is_some() && self.supervisor.history(component).pid == pid {
                 self.supervisor.ask_restart(component);
+            }
+        }
+    }
+
+    fn note_pod_subnets(&mut self, progress: &NodeProgress) {
+        let Some(&Registered { pod_subnet: Some(primary), secondary_pod_subnet: secondary, .. }) = progress.registered()
+        else {
+            return;
+        };
+        let stored = &self.local.node;
+        if (stored.pod_subnet, stored.secondary_pod_subnet) != (primary, secondary)
+            && self.store(|node| (node.pod_subnet, node.secondary_pod_subnet) = (primary, secondary))
+        {
+            match secondary {
+                Some(secondary) => info!("the node's pod subnets are now {primary} and {secondary}"),
+                None => info!("the node's pod subnet is now {primary}"),
             }
         }
     }

@@ -10,7 +10,7 @@ mod facts;
 mod safeguards;
 mod schedule;
 
-use std::{collections::BTreeMap, sync::mpsc::Receiver, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::mpsc::Receiver, time::Duration};
 
 use anyhow::Result;
 use evenkeel_api::{
@@ -44,6 +44,7 @@ use tokio::{
 };
 use tracing::info;
 
+pub use self::schedule::CHECK_FILES_EVERY;
 use self::schedule::{Refresh, Schedule};
 use super::{logging, reconciler::Waker, reconcilers::Reconcilers, registry::AwaitedBy, waiting::Waiting};
 use crate::{
@@ -70,6 +71,10 @@ pub struct NodeLoop {
     unconfirmed: Option<(u64, Instant)>,
     /// The serial of the desired generation, and since when it is that.
     desired: (u64, Instant),
+    /// The ID of the turn in which its Node was registered again, and since when the node has had to work with that.
+    registered_again: Option<(i64, Instant)>,
+    /// Absent if the components were running when the agent started.
+    booted_at: Option<Instant>,
     /// When a planned restart began, until the node works again.
     restarting_since: Option<Instant>,
     /// Since when a healthy kubelet has had no Node.
@@ -100,6 +105,8 @@ impl NodeLoop {
             schedule: Schedule::default(),
             ignored_fields: Vec::new(),
             unconfirmed: None,
+            registered_again: None,
+            booted_at: has_booted.then(Instant::now),
             restarting_since: None,
             unregistered_since: Instant::now(),
             key_deliveries: 0,
@@ -240,11 +247,13 @@ impl NodeLoop {
         let can_start_etcd =
             observed.contains_key(&Component::Etcd) && self.local.is_current() && fetched.done().is_some();
         let milestone = join_state::milestone(&self.local.node, can_start_etcd, conditions.await_only_the_cluster());
-        let rollout = self.rollout_report(&readiness, &status, &observed);
-        self.reconcilers.report(&self.local, &status, milestone, rollout);
-        let failure = self.local.node.cluster.failure_to_report(failure);
         // A verdict about the stored state must wait for the pass that has applied it.
         let is_applied = !self.schedule.awaits_refresh();
+        let is_verified = is_applied && works && verification.done().is_some();
+        self.note_overdue_registration(&status, is_verified);
+        let rollout = self.rollout_report(&readiness, &status, &observed, is_verified);
+        self.reconcilers.report(&self.local, &status, milestone, rollout);
+        let failure = self.local.node.cluster.failure_to_report(failure);
         let since = Since {
             failure: failure.as_ref(),
             works,
@@ -346,7 +355,7 @@ impl NodeLoop {
             changing: self.is_changing(),
             rejected: node.generations.rejected.clone(),
             kubernetes: node.generations.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
-            api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
+            api: api.map(|address| format!("https://{}", SocketAddr::new(node.identity.address, address.port()))),
             images: progress.images.clone(),
             warnings: [
                 self.reconcilers.warnings(&self.local),
@@ -360,6 +369,7 @@ impl NodeLoop {
             etcd: self.reconcilers.etcd_status(&self.local),
             components,
             addons,
+            dns_policies: progress.registered().map(|node| node.dns_policies.clone()).unwrap_or_default(),
         }
     }
 }

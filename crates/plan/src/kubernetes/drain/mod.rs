@@ -1,5 +1,6 @@
 //! Which pods a drain evicts, and when it is done.
 
+pub mod replicas;
 #[cfg(test)]
 mod tests;
 
@@ -110,8 +111,15 @@ pub fn next_round_from_cache<'a>(observed: &ObservedDrain<'a>, nodes: &Schedulab
 }
 
 fn stays(pod: &Pod) -> bool {
+    is_of_daemon_set(pod) || is_never_evicted(pod)
+}
+
+fn is_of_daemon_set(pod: &Pod) -> bool {
     pod.metadata.controller().is_some_and(|owner| owner.kind == "DaemonSet")
-        || pod.metadata.annotations.contains_key("kubernetes.io/config.mirror")
+}
+
+fn is_never_evicted(pod: &Pod) -> bool {
+    pod.metadata.annotations.contains_key("kubernetes.io/config.mirror")
         || pod.metadata.labels.contains_key(PROBE_OF)
         || pod.has_finished()
 }

@@ -57,7 +57,7 @@ pub fn claim(node: Option<&Node>, member: &Member, marks: &Marks) -> Marks {
     }
 }
 
-/// The merge patch that gives the Node our labels, taints and pod subnet, unless it has them.
+/// The merge patch that gives the Node our labels, taints and pod subnets, unless it has them.
 pub fn patch(node: &Node, member: &Member, marks: &Marks) -> Option<Value> {
     let desired = DesiredMarks::of(member);
     let mut our_labels: Vec<&str> = marks.labels.iter().map(String::as_str).collect();
@@ -84,6 +84,7 @@ pub fn patch(node: &Node, member: &Member, marks: &Marks) -> Option<Value> {
     // A kubelet that created its own Node leaves this open until the controller manager fills it in.
     if node.spec.pod_cidr.is_none() {
         spec.insert("podCIDR".into(), json!(member.pod_subnet));
+        spec.insert("podCIDRs".into(), json!(member.pod_subnets()));
     }
     if labels.is_empty() && spec.is_empty() {
         return None;

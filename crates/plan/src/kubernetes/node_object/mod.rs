@@ -2,15 +2,17 @@
 
 pub mod marks;
 mod registration;
+pub mod replacement;
 
 use std::time::Duration;
 
 use evenkeel_api::{
     membership::{Member, Phase},
+    network_probe::DnsPolicies,
     node_object::{Readiness, Registered},
 };
 use evenkeel_config::Taint;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 pub use self::{
@@ -24,10 +26,13 @@ pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
 /// Only the kubelet's registration sets it.
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 
-pub fn registered(node: &Node, has_cluster_dns: bool, dns_is_available: bool) -> Registered {
+pub fn registered(node: &Node, has_cluster_dns: bool, dns_is_available: bool, dns_policies: DnsPolicies) -> Registered {
+    let subnets = pod_subnets(node);
     Registered {
         readiness: readiness(node),
-        pod_subnet: pod_subnet(node),
+        pod_subnet: subnets.first().copied(),
+        secondary_pod_subnet: subnets.get(1).copied(),
+        dns_policies,
         dns_is_available,
         has_cluster_dns,
         pressure: pressure(node),
@@ -51,8 +56,14 @@ pub fn is_managed(node: Option<&Node>, member: &Member) -> bool {
     }
 }
 
-pub fn pod_subnet(node: &Node) -> Option<Ipv4Net> {
-    node.spec.pod_cidr.as_ref()?.parse().ok()
+pub fn pod_subnets(node: &Node) -> Vec<IpNet> {
+    node.spec.subnets().iter().filter_map(|subnet| subnet.parse().ok()).collect()
+}
+
+/// The `InternalIP`s of a member's Node. Its kubelet announces only those of the families in which it has a subnet.
+fn internal_ips(member: &Member) -> Vec<Value> {
+    let addresses = member.identity.addresses().into_iter().take(member.pod_subnets().len());
+    addresses.map(|address| json!({"type": "InternalIP", "address": address})).collect()
 }
 
 pub(crate) fn is_in_domain(name: &str, domain: &str) -> bool {
@@ -122,7 +133,7 @@ mod tests {
         for kind in ["DiskPressure", "MemoryPressure", "PIDPressure"] {
             let of = |status| {
                 let conditions = json!([{"type": "Ready", "status": "True"}, {"type": kind, "status": status}]);
-                registered(&view(&json!({"status": {"conditions": conditions}})), true, true).pressure
+                registered(&view(&json!({"status": {"conditions": conditions}})), true, true, DnsPolicies::default()).pressure
             };
             assert!(of("True").unwrap().contains(kind));
             assert_eq!([of("False"), of("Unknown")], [None, None]);

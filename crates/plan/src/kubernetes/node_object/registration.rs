@@ -7,7 +7,7 @@ use evenkeel_config::{Cluster, Component, Node, Overrides, Taint, TaintEffect, i
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{HOSTNAME_LABEL, kubelet_may_set, marks::DesiredMarks};
+use super::{HOSTNAME_LABEL, internal_ips, kubelet_may_set, marks::DesiredMarks};
 use crate::kubernetes::views;
 
 /// What the operator has told a kubelet to register with. A kubelet that finds its Node there sets none of it.
@@ -68,11 +68,12 @@ pub fn new_node(member: &Member, registration: &Registration) -> Value {
         "metadata": {"name": member.identity.name, "labels": labels},
         "spec": {
             "podCIDR": member.pod_subnet,
+            "podCIDRs": member.pod_subnets(),
             "taints": taints.into_values().collect::<Vec<_>>(),
             "providerID": registration.provider_id,
         },
         // The other nodes' firewalls may let the kubelet reach the API only once they know this.
-        "status": {"addresses": [{"type": "InternalIP", "address": member.identity.address}]},
+        "status": {"addresses": internal_ips(member)},
     })
 }
 
@@ -105,7 +106,9 @@ mod tests {
         );
         assert_eq!(node["metadata"]["labels"], json!({"a": "1", "b": "", "topology.kubernetes.io/zone": "z"}));
         let taints = json!([{"key": "gpu", "value": "big", "effect": "NoExecute"}]);
-        assert_eq!(node["spec"], json!({"podCIDR": "10.244.1.0/24", "providerID": "metal://7", "taints": taints}));
+        let subnet = "10.244.1.0/24";
+        let spec = json!({"podCIDR": subnet, "podCIDRs": [subnet], "providerID": "metal://7", "taints": taints});
+        assert_eq!(node["spec"], spec);
     }
 
     #[test]

@@ -7,7 +7,6 @@ pub(crate) mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
     path::PathBuf,
 };
 
@@ -51,8 +50,12 @@ fn render_both([old, new]: [Side; 2], identity: &Identity, role: Role) -> Result
     let mut secrets = placeholder_keys()?;
     let mut moved = identity.clone();
     let [was, is] = [old, new].map(|side| side.node().and_then(|node| node.address));
-    if let Some(IpAddr::V4(address)) = is.filter(|_| is != was) {
+    if let Some(address) = is.filter(|_| is != was) {
         moved.address = address;
+    }
+    let [was, is] = [old, new].map(|side| side.node().and_then(|node| node.secondary_address));
+    if is.is_some() && is != was {
+        moved.secondary_address = is;
     }
     Ok([
         render::preview_with(old, identity, role, &mut secrets)?,

@@ -11,7 +11,7 @@ pub fn config(text: &str) -> Loaded {
 
 fn on_a_controller(old: &str, new: &str) -> Difference {
     let [old, new] = [old, new].map(|text| config(text).config);
-    let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
+    let identity = Identity::new("n1", [192, 0, 2, 1]);
     between(Side::alone(&old, None), Side::alone(&new, None), &identity, Role::Controller, Secrecy::Hide).unwrap()
 }
 

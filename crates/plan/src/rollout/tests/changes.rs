@@ -237,7 +237,7 @@ fn the_document_that_undoes_a_move_has_the_old_address() {
     let to_undo = |setting: &str| {
         target(&cluster, &propose(&cluster, &format!("{{kind: Node, name: n4, {setting}}}"))).replaced[0].address
     };
-    assert_eq!(["address: 198.51.100.4", "interface: eth1"].map(to_undo), [Some(std::net::IpAddr::V4(own)); 2]);
+    assert_eq!(["address: 198.51.100.4", "interface: eth1"].map(to_undo), [Some(own); 2]);
     assert_eq!([format!("address: {own}").as_str(), "labels: {a: b}"].map(to_undo), [None; 2]);
 }
 

@@ -1,6 +1,7 @@
 mod changes;
 mod histories;
 mod model;
+mod ranges;
 mod steps;
 
 use evenkeel_api::{
@@ -256,7 +257,7 @@ fn a_node_document_that_is_corrected_after_a_failed_catch_up_is_kept() {
         node,
         Proposal { config, document: Some(0), origins: Default::default(), source: None },
     );
-    generation::accept(node, next, &node.identity.clone(), node.pod_subnet, Default::default());
+    generation::accept(node, next, &node.identity.clone(), &node.pod_subnets(), Default::default());
     cluster.host(4).fault = None;
     cluster.settle();
     steer(&mut cluster.membership, RolloutCommand::Resume).unwrap();

@@ -31,7 +31,7 @@ use crate::{
         begin,
         following::{self, Candidate},
         generation::tests::running,
-        node_rollback, phases, record_report, view,
+        node_rollback, phases, record_report, registration, view,
     },
 };
 
@@ -45,6 +45,8 @@ pub enum Fault {
     FailsPastNoReturn,
     /// Its change is never verified, and never fails.
     Hangs,
+    /// It does not work after its Node was registered again.
+    FailsWithSubnet,
 }
 
 #[derive(Clone)]
@@ -69,7 +71,8 @@ pub struct Cluster {
     pub waves: Vec<(u64, Vec<u8>)>,
     /// The newest generation with which a node has passed a point of no return.
     irreversible: u64,
-    /// Absent: `candidate`, which makes keys and renders twice, is replaced by a comparison of the binaries.
+    /// Absent: `candidate`, which makes keys and renders twice, is replaced by a comparison of the binaries
+    /// and the network.
     pub secrets: Option<Secrets>,
 }
 
@@ -216,8 +219,11 @@ impl Cluster {
         let differs = |binary| now.assets.as_ref().unwrap().version_of(binary) != is.version_of(binary);
         let [restarts_etcd, restarts_api, needs_drain] =
             [Binary::Etcd, Binary::KubeApiserver, Binary::Kubelet].map(differs);
-        let effect = (now.assets.as_ref() != Some(&is)).then_some(Effect { restarts_etcd, restarts_api, needs_drain });
-        let generation = Generation { number: ask.generation, assets: Some(is), ..now };
+        let network = &spec.config.cluster.network;
+        let is_change = now.assets.as_ref() != Some(&is) || now.config.cluster.network != *network;
+        let effect = is_change.then_some(Effect { restarts_etcd, restarts_api, needs_drain });
+        let mut generation = Generation { number: ask.generation, assets: Some(is), ..now };
+        generation.config.cluster.network = network.clone();
         Some(Candidate { generation, binaries: Vec::new(), trust: BTreeMap::new(), effect })
     }
 
@@ -257,7 +263,15 @@ impl Cluster {
                 }
             }
         }
-        if let Some(report) = following::report(node, &readiness, true, false) {
+        let member = &self.membership.members[&node.id];
+        if !member.rollout_progress.is_registering() {
+            node.secondary_pod_subnet = member.secondary_pod_subnet;
+        }
+        let is_verified = fault != Some(Fault::FailsWithSubnet);
+        if !is_verified && registration::turn_to_verify(node).is_some() {
+            registration::fail(node, Diagnosis::new("it broke"));
+        }
+        if let Some(report) = following::report(node, &readiness, true, is_verified, false) {
             record_report(&mut self.membership, &node.id, &report, 0);
         }
         *fetched = if let Progress::Done(candidate) = readiness { Some((serial, candidate)) } else { None };
@@ -277,12 +291,23 @@ impl Cluster {
         self.hosts.values_mut().flat_map(|host| &mut host.silence).for_each(|it| *it += Duration::from_secs(5));
         let leader = self.hosts.values().take(3).find(|host| host.silence.is_none());
         let Some(leader) = leader.filter(|_| advance::has_work(&self.membership)) else { return };
-        for rollout_progress in self.membership.members.values_mut().map(|member| &mut member.rollout_progress) {
-            rollout_progress.turn.take_if(|turn| turn.stage == Stage::Uncordoning);
-            rollout_progress.turn.iter_mut().for_each(|turn| turn.stage = Stage::Changing);
+        for member in self.membership.members.clone().values() {
+            let progress = &mut self.membership.members.get_mut(&member.id).unwrap().rollout_progress;
+            match progress.turn {
+                Some(turn) if turn.stage == Stage::Draining => {
+                    progress.turn = Some(Turn { stage: turn.stage_after_drain(), ..turn });
+                }
+                Some(turn) if turn.stage == Stage::Uncordoning => progress.turn = None,
+                _ if progress.saved_node.is_some() => progress.finish_registering(),
+                _ if progress.is_registering() => {
+                    let cluster = &leader.node.generations.desired.config.cluster;
+                    registration::save(&mut self.membership, member, Some("a Node".into()), cluster, &[]).unwrap();
+                }
+                _ => {}
+            }
         }
         let observe = |member: &Member| {
-            let Host { silence, has_etcd, .. } = self.hosts[&member.identity.address.octets()[3]];
+            let Host { silence, has_etcd, .. } = self.hosts[&member.identity.name[1..].parse::<u8>().unwrap()];
             (member.id.clone(), ObservedNode { silence, etcd: silence.is_none() && has_etcd, api: silence.is_none() })
         };
         let seen = advance::nodes_to_observe(&self.membership).into_iter().map(observe).collect();
@@ -306,6 +331,12 @@ impl Cluster {
         let changing = self.turns().filter(|(number, turn)| *number > 3 && turn.is_change);
         assert!(changing.count() <= BATCH.into(), "more workers than a batch change at once");
         assert!(self.membership.goal().generation >= self.irreversible, "it has rolled back past a point of no return");
+        let is_dual_stack = |host: &Host| host.node.generations.desired.config.cluster.network.pod_cidrs.len() == 2;
+        assert!(
+            self.hosts.values().take(3).all(is_dual_stack)
+                || self.membership.members.values().all(|member| member.secondary_pod_subnet.is_none()),
+            "a controller manager with one pod range has met a Node with two subnets"
+        );
         let minors = |binary| {
             let sets = self.hosts.values().filter_map(|host| host.node.generations.desired.assets.as_ref());
             sets.filter_map(move |set| Some(set.version_of(binary)?.minor))
