@@ -62,6 +62,11 @@ impl Layout {
         self.node_directory().join("node.json")
     }
 
+    /// The other nodes' addresses, for the packet filter of a host that boots while the API is away.
+    pub fn guard_file(&self) -> PathBuf {
+        self.node_directory().join("guard.json")
+    }
+
     /// Records what evenkeel owns outside its own directories.
     pub fn claims_file(&self) -> PathBuf {
         self.state.join("claims.json")

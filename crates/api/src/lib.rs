@@ -9,6 +9,7 @@ pub mod eviction;
 pub mod inspection;
 pub mod layout;
 pub mod membership;
+pub mod network_policy;
 pub mod network_probe;
 pub mod node_api;
 pub mod node_object;

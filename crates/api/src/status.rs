@@ -14,6 +14,7 @@ use crate::{
     diagnosis::Diagnosis,
     etcd::Rebuild,
     membership::{Identity, Role},
+    network_probe::DnsPolicies,
     node_state::generations::Rejection,
 };
 
@@ -55,6 +56,9 @@ pub struct Status {
     /// As this controller sees them. They are the cluster's, so they have no part in `healthy`.
     pub addons: Statuses,
     pub warnings: Vec<String>,
+    /// The NetworkPolicies that limit CoreDNS's traffic.
+    #[serde(default, skip_serializing_if = "DnsPolicies::is_empty")]
+    pub dns_policies: DnsPolicies,
 }
 
 impl Status {
@@ -120,6 +124,30 @@ pub struct ConditionStatus {
     /// What the operator can do about a failure.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
+    /// What kind of fault it is failing with, where `doctor` needs to know.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<FaultKind>,
+}
+
+/// The faults that `doctor` tells apart within one condition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum FaultKind {
+    DiskFull,
+    NoInodes,
+    NoExec,
+    DiskHangs,
+    /// Packets as large as the pods' MTU are lost.
+    LargePackets,
+    /// Nothing passes between two nodes' pods, although both nodes run.
+    NoPodTraffic,
+    /// CoreDNS itself fails, and not the way to it.
+    CoreDns,
+    /// A trace has found the nftables rule that drops the pods' packets.
+    DroppedByRule,
+    /// Also one that only a newer evenkeel knows.
+    #[serde(other)]
+    Other,
 }
 
 /// The states of [`Progress`], the worst first.

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
-    Addon, Components, Etcd, Host, ImageArchive, OwnKeys, Recycler, Secret, Sha256, Span, Tools, VersionSpec, schema,
+    Addon, Components, Etcd, Host, ImageArchive, IpFamily, OwnKeys, Recycler, Secret, Sha256, Span, Tools, VersionSpec,
+    schema,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -116,14 +117,14 @@ pub struct Network {
     /// `vxlan` is the built-in pod network. Use `none` to bring your own CNI.
     pub provider: Provider,
     pub vxlan: Vxlan,
-    /// The pods' address range, as a list. Only one IPv4 range is supported.
+    /// The pods' address range, or one of each family for dual-stack. The first one's family is the primary one.
     #[serde(rename = "podCIDRs")]
     #[schemars(with = "Vec<schema::Cidr>")]
     pub pod_cidrs: Vec<IpNet>,
-    /// The prefix length of each node's pod subnet.
+    /// The prefix length of a node's subnet in each pod range. One that is left out is 24 for IPv4, and 64 for IPv6.
     #[serde(rename = "nodeCIDRMaskSizes")]
     pub node_cidr_mask_sizes: Vec<u8>,
-    /// The Services' address range. Cluster DNS is its tenth address.
+    /// The Services' address ranges. The first is of the primary family, and cluster DNS is its tenth address.
     #[serde(rename = "serviceCIDRs")]
     #[schemars(with = "Vec<schema::Cidr>")]
     pub service_cidrs: Vec<IpNet>,
@@ -138,6 +139,13 @@ pub struct Network {
     /// Keep testing that pods reach Services, cluster DNS and pods on other nodes. Default: true.
     #[serde(skip_serializing_if = "is_true")]
     pub probe: bool,
+    /// Enforce NetworkPolicies. With `provider: none` that is up to your CNI. Default: true.
+    #[serde(skip_serializing_if = "is_true")]
+    pub policy: bool,
+    /// Ranges outside the cluster that may send packets to pods and Services through a node, or into the tunnel.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<schema::Cidr>")]
+    pub allowed_source_ranges: Vec<IpNet>,
 }
 
 fn is_true(value: &bool) -> bool {
@@ -156,11 +164,39 @@ impl Default for Network {
             kube_proxy: None,
             manage_firewall: true,
             probe: true,
+            policy: true,
+            allowed_source_ranges: Vec::new(),
         }
     }
 }
 
 impl Network {
+    /// The family of the nodes' main addresses, and of a Service that asks for none.
+    pub fn primary_family(&self) -> IpFamily {
+        self.pod_cidrs.first().copied().map_or(IpFamily::V4, IpFamily::of_range)
+    }
+
+    /// The families of the pods' addresses, the primary one first.
+    pub fn families(&self) -> Vec<IpFamily> {
+        self.pod_cidrs.iter().copied().map(IpFamily::of_range).collect()
+    }
+
+    /// The second family of a dual-stack cluster.
+    pub fn secondary_family(&self) -> Option<IpFamily> {
+        self.pod_cidrs.get(1).copied().map(IpFamily::of_range)
+    }
+
+    /// The prefix length of a node's subnet in each pod range.
+    pub fn node_prefixes(&self) -> Vec<u8> {
+        let given = |index: usize| self.node_cidr_mask_sizes.get(index).copied();
+        let families = self.families().into_iter().enumerate();
+        families.map(|(index, family)| given(index).unwrap_or(family.default_node_prefix())).collect()
+    }
+
+    pub fn enforces_policy(&self) -> bool {
+        self.policy && self.provider == Provider::Vxlan
+    }
+
     pub fn runs_kube_proxy(&self) -> bool {
         self.kube_proxy != Some(false)
     }
@@ -179,7 +215,7 @@ pub struct Vxlan {
     pub vni: u32,
     /// The UDP port, on every node.
     pub port: u16,
-    /// The MTU of the path between the nodes, if it is less than their interfaces'. Pods get 50 less.
+    /// The MTU of the path between the nodes, if it is less than their interfaces'. Pods get 50 less, or 70 over IPv6.
     pub mtu: Option<u16>,
     /// Route to nodes on the same segment without a tunnel.
     pub direct_routing: bool,

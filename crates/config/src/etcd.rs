@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Datastore, DatastoreName, Snapshots, Span};
+use crate::{Datastore, DatastoreName, Snapshots, Span, schema};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -19,6 +20,10 @@ pub struct Etcd {
     /// Extra etcd clusters on the controllers, by name.
     #[schemars(extend("propertyNames" = {"format": "datastore-name"}))]
     pub datastores: BTreeMap<DatastoreName, Datastore>,
+    /// Ranges that may connect to etcd's ports, besides the controllers.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<schema::Cidr>")]
+    pub allowed_source_ranges: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

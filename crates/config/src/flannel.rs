@@ -1,10 +1,10 @@
 //! flannel's JSON network config, which becomes our own fields as the file is loaded.
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Origin, Problem,
+    IpFamily, Origin, Problem,
     load::{Read, read_text},
     report::suggest,
     shape::Shaper,
@@ -27,6 +27,30 @@ const KEYS: [&str; 12] = [
     "IPv6SubnetMax",
 ];
 const BACKEND_KEYS: [&str; 9] = ["Type", "VNI", "Port", "MTU", "DirectRouting", "GBP", "Learning", "MacPrefix", "Name"];
+const FAMILY_KEYS: [FamilyKeys; 2] = [
+    FamilyKeys {
+        family: IpFamily::V4,
+        enable: "EnableIPv4",
+        range: "Network",
+        subnet_length: "SubnetLen",
+        example: "10.244.0.0/16",
+    },
+    FamilyKeys {
+        family: IpFamily::V6,
+        enable: "EnableIPv6",
+        range: "IPv6Network",
+        subnet_length: "IPv6SubnetLen",
+        example: "fd00:244::/56",
+    },
+];
+
+struct FamilyKeys {
+    family: IpFamily,
+    enable: &'static str,
+    range: &'static str,
+    subnet_length: &'static str,
+    example: &'static str,
+}
 
 /// Replaces `flannel` or `flannelFile` in the `network` section with the fields that it stands for.
 pub fn resolve(network: &mut Map<String, Value>, shaper: &mut Shaper, read: Read) {
@@ -78,36 +102,89 @@ struct Field<'v> {
 impl Reader<'_, '_> {
     fn config(&mut self, config: &Value) {
         let Some(fields) = self.fields(config, self.path, &KEYS) else { return };
-        let field = |name| fields.iter().find(|field| field.name == name);
-        let length = field("SubnetLen").and_then(|field| Some((field, self.number(field, 32)?)));
-        match field("Network").map(|field| (field, field.value.as_str().and_then(|text| text.parse().ok()))) {
-            None => self.shaper.report.refuse(self.path, "`Network` is missing", "add the pods' address range"),
-            Some((field, None::<Ipv4Net>)) => self.mismatch(field, "an IPv4 range, such as \"10.244.0.0/16\""),
-            Some((field, Some(range))) => {
-                self.set(field, &["podCIDRs"], json!([range.trunc()]));
-                // flannel leaves room for four nodes in a range that is too small for its usual /24.
-                if length.is_none() && range.prefix_len() > 22 && !self.network.contains_key("nodeCIDRMaskSizes") {
-                    self.set(field, &["nodeCIDRMaskSizes"], json!([range.prefix_len() + 2]));
-                }
-            }
-        }
-        if let Some((field, length)) = length {
-            self.set(field, &["nodeCIDRMaskSizes"], json!([length]));
-        }
+        self.ranges(&fields);
         for field in &fields {
             match field.name {
-                "EnableIPv4" => self.require(field, true, "this version supports only IPv4"),
-                "EnableIPv6" => self.require(field, false, "this version supports only IPv4"),
-                "SubnetMin" | "SubnetMax" => {
+                "SubnetMin" | "SubnetMax" | "IPv6SubnetMin" | "IPv6SubnetMax" => {
                     self.ignore(field, "as with flannel on Kubernetes, each Node has a podCIDR")
                 }
                 "Backend" => self.backend(field),
                 _ => {}
             }
         }
-        if field("Backend").is_none() {
+        if named(&fields, "Backend").is_none() {
             self.shaper.report.warn(self.path, "there is no `Backend`, so flannel would use udp", "vxlan is used");
         }
+    }
+
+    /// Sets the pod ranges and their mask sizes.
+    fn ranges(&mut self, fields: &[Field]) {
+        let mut families: Vec<_> = FAMILY_KEYS.iter().filter(|keys| self.is_enabled(keys, fields)).collect();
+        if families.is_empty() {
+            return self.shaper.report.refuse(self.path, "neither IPv4 nor IPv6 is enabled", "enable one of them");
+        }
+        // flannel's config does not say which family is the primary one.
+        let first_given = ["podCIDRs", "serviceCIDRs"].iter().find_map(|key| self.network.get(*key)?.get(0)?.as_str());
+        if first_given.is_some_and(|range| range.contains(':')) {
+            families.reverse();
+        }
+        let has_own_sizes = self.network.contains_key("nodeCIDRMaskSizes");
+        let mut ranges = Vec::new();
+        let mut sizes = Vec::new();
+        // The keys at which a later error about our fields points.
+        let mut ranges_from = None;
+        let mut sizes_from = None;
+        for (index, keys) in families.into_iter().enumerate() {
+            let Some((field, range)) = self.range(keys, fields) else { return };
+            ranges.push(range);
+            ranges_from.get_or_insert(field);
+            let usual = keys.family.default_node_prefix();
+            let length = named(fields, keys.subnet_length);
+            if let Some(size) = length.and_then(|length| self.number(length, range.max_prefix_len().into())) {
+                sizes.push(json!(size));
+                sizes_from = length;
+            } else if let Some(own) = self.network.get("nodeCIDRMaskSizes").and_then(|sizes| sizes.get(index)) {
+                sizes.push(own.clone());
+            } else if range.prefix_len() + 2 > usual && !has_own_sizes {
+                // flannel leaves room for four nodes in a range that is too small for its usual subnets.
+                sizes.push(json!(range.prefix_len() + 2));
+                sizes_from.get_or_insert(field);
+            } else {
+                sizes.push(json!(usual));
+            }
+        }
+        if let Some(field) = ranges_from {
+            self.set(field, &["podCIDRs"], json!(ranges));
+        }
+        if let Some(field) = sizes_from {
+            self.set(field, &["nodeCIDRMaskSizes"], sizes.into());
+        }
+    }
+
+    fn is_enabled(&mut self, keys: &FamilyKeys, fields: &[Field]) -> bool {
+        let switch = named(fields, keys.enable);
+        if let Some(switch) = switch.filter(|switch| !switch.value.is_boolean()) {
+            self.mismatch(switch, "true or false");
+        }
+        let is_enabled = switch.and_then(|switch| switch.value.as_bool()).unwrap_or(keys.family == IpFamily::V4);
+        if let Some(range) = named(fields, keys.range).filter(|_| !is_enabled) {
+            self.ignore(range, &format!("`{}` is not true", keys.enable));
+        }
+        is_enabled
+    }
+
+    fn range<'f, 'v>(&mut self, keys: &FamilyKeys, fields: &'f [Field<'v>]) -> Option<(&'f Field<'v>, IpNet)> {
+        let Some(field) = named(fields, keys.range) else {
+            let hint = format!("add the pods' {} range", keys.family);
+            self.shaper.report.refuse(self.path, format!("`{}` is missing", keys.range), hint);
+            return None;
+        };
+        let range = field.value.as_str().and_then(|text| text.parse::<IpNet>().ok());
+        let Some(range) = range.filter(|range| IpFamily::of_range(*range) == keys.family) else {
+            self.mismatch(field, &format!("an {} range, such as \"{}\"", keys.family, keys.example));
+            return None;
+        };
+        Some((field, range.trunc()))
     }
 
     fn backend(&mut self, backend: &Field) {
@@ -220,6 +297,10 @@ impl Reader<'_, '_> {
             }
         }
     }
+}
+
+fn named<'f, 'v>(fields: &'f [Field<'v>], name: &str) -> Option<&'f Field<'v>> {
+    fields.iter().find(|field| field.name == name)
 }
 
 fn is_vxlan(kind: &str) -> bool {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    API_VERSION, Cluster, Config, Lines, Node, Origins, Packed, Problem, StoredContent, flannel, hidden, inline,
+    API_VERSION, Cluster, Config, Lines, Network, Node, Origins, Packed, Problem, StoredContent, flannel, hidden, inline,
     keys::KEYS_FILE_KEYS,
     report::{Report, suggest},
     schema::{self, CA_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
@@ -82,7 +82,7 @@ fn load_documents(
     let mut content = content_beside(&config, open);
     content.append(&mut stored::move_large_content(&mut config));
     let has_cluster = loader.cluster_line.is_some();
-    validate::config(&config, &mut report);
+    validate::config(&config, has_cluster, &mut report);
     hidden::warn_of_placeholders(&config, &mut report);
     let in_file_order = |problems: Vec<Problem>| {
         let mut problems: Vec<_> = problems.into_iter().map(|problem| problem.located(&origins)).collect();
@@ -108,6 +108,17 @@ fn content_beside(config: &Config, open: Open) -> StoredContent {
         }
     }
     found
+}
+
+/// Their defaults depend on the pod ranges. A list that is empty or too long is left for validation to refuse.
+fn fill_in_mask_sizes(network: &mut Network, are_given: bool) {
+    let count = network.node_cidr_mask_sizes.len();
+    if !are_given {
+        network.node_cidr_mask_sizes.clear();
+    } else if count == 0 || count > network.pod_cidrs.len() {
+        return;
+    }
+    network.node_cidr_mask_sizes = network.node_prefixes();
 }
 
 struct Loader<'a> {
@@ -142,7 +153,9 @@ impl Loader<'_> {
                 if let Some(Value::Object(network)) = value.get_mut("network") {
                     flannel::resolve(network, &mut self.shaper, self.read);
                 }
+                let has_mask_sizes = value.pointer("/network/nodeCIDRMaskSizes").is_some_and(Value::is_array);
                 self.config.cluster = self.typed(value, item.line)?;
+                fill_in_mask_sizes(&mut self.config.cluster.network, has_mask_sizes);
             }
             (_, "Node") => {
                 let path = format!("nodes.{}", self.config.nodes.len());

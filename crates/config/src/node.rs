@@ -17,8 +17,12 @@ pub struct Node {
     pub role: Option<NodeRole>,
     /// The destination that `site deploy` passes to `ssh`. Default: the node's address, or else its name.
     pub ssh: Option<String>,
-    /// The node's address. Default: the first address of `interface`, or else of the default route's interface.
+    /// The node's address, of the cluster's primary family. Default: the first address of `interface`, or else of the
+    /// default route's interface.
     pub address: Option<IpAddr>,
+    /// The node's address of the other family, in a dual-stack cluster. Default: one on the same interface as `address`.
+    #[serde(rename = "secondaryAddress", skip_serializing_if = "Option::is_none")]
+    pub secondary_address: Option<IpAddr>,
     /// The network interface to take the node's address from.
     pub interface: Option<String>,
     /// The interface that carries pod traffic to other nodes. Default: the one with the node's address.
@@ -35,6 +39,13 @@ pub struct Node {
     pub host: Host,
     /// Where the node keeps its data.
     pub paths: Paths,
+}
+
+impl Node {
+    /// The addresses that the document gives.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        self.address.into_iter().chain(self.secondary_address).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

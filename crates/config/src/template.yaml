@@ -9,10 +9,11 @@ name: evenkeel
 #  extraNames: [k8s.example.com]   # further names and addresses for the API server's certificate
 network:
   provider: vxlan                  # or none: bring your own CNI
-  podCIDRs: [10.244.0.0/16]        # this and the next three cannot change once the cluster exists
-  nodeCIDRMaskSizes: [24]
-  serviceCIDRs: [10.96.0.0/12]
-  clusterDomain: cluster.local
+  podCIDRs: [10.244.0.0/16]        # dual-stack: [10.244.0.0/16, "fd00:244::/56"]
+  serviceCIDRs: [10.96.0.0/12]     # dual-stack: [10.96.0.0/12, "fd00:96::/112"]
+#  nodeCIDRMaskSizes: [24]         # the size of a node's subnet in each pod range
+  clusterDomain: cluster.local     # once the cluster exists, this cannot change, and ranges can only be added
+  policy: true                     # enforce NetworkPolicies
   vxlan:
     vni: 1
     port: 8472
@@ -55,6 +56,6 @@ certificates:
 #apiVersion: evenkeel/v1
 #kind: Node
 #name: node-1
-#address: 192.0.2.10
+#address: 192.0.2.10               # in a dual-stack cluster, `secondaryAddress` gives the other
 #labels:
 #  topology.kubernetes.io/zone: rack-1

@@ -5,12 +5,12 @@ pub mod tokens;
 use std::{
     collections::BTreeMap,
     fmt,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
-use evenkeel_config::{Component, NodeRole, Sha256, Taint};
+use evenkeel_config::{Component, IpFamily, NodeRole, Sha256, Taint};
 use evenkeel_pki::Sealed;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use self::tokens::TokenEntry;
@@ -145,7 +145,10 @@ pub struct Member {
     /// The digest of its public key, by which the node API knows it.
     pub key: Sha256,
     pub phase: Phase,
-    pub pod_subnet: Ipv4Net,
+    pub pod_subnet: IpNet,
+    /// In a dual-stack cluster, its subnet of the other family.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_pod_subnet: Option<IpNet>,
     pub profile: Profile,
     /// In Unix seconds.
     pub admitted_at: i64,
@@ -169,10 +172,43 @@ pub struct Member {
     pub rollout_progress: RolloutProgress,
 }
 
+impl Member {
+    /// The primary family's first.
+    pub fn pod_subnets(&self) -> Vec<IpNet> {
+        [self.pod_subnet].into_iter().chain(self.secondary_pod_subnet).collect()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Identity {
     pub name: String,
-    pub address: Ipv4Addr,
+    /// Of the cluster's primary family. etcd, the node API, the balancer and the tunnels use no other.
+    pub address: IpAddr,
+    /// In a dual-stack cluster, its address of the other family.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_address: Option<IpAddr>,
+}
+
+impl Identity {
+    /// A node with one address.
+    pub fn new(name: impl Into<String>, address: impl Into<IpAddr>) -> Self {
+        Self { name: name.into(), address: address.into(), secondary_address: None }
+    }
+
+    /// The primary family's first.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        [self.address].into_iter().chain(self.secondary_address).collect()
+    }
+
+    /// The addresses as messages and tables show them.
+    pub fn addresses_text(&self) -> String {
+        Vec::from_iter(self.addresses().iter().map(IpAddr::to_string)).join(", ")
+    }
+
+    pub fn address_in(&self, family: IpFamily) -> Option<IpAddr> {
+        self.addresses().into_iter().find(|address| IpFamily::of(*address) == family)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

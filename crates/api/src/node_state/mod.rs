@@ -12,7 +12,7 @@ use std::{
 
 use evenkeel_config::{Component, Sha256};
 use evenkeel_pki::{CertificateAuthority, NodeKey};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use self::{
@@ -38,7 +38,10 @@ pub struct NodeState {
     pub key: NodeKey,
     /// The certificates of the CAs that it trusts, in PEM.
     pub trust: BTreeMap<CertificateAuthority, String>,
-    pub pod_subnet: Ipv4Net,
+    pub pod_subnet: IpNet,
+    /// In a dual-stack cluster, its subnet of the other family.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_pod_subnet: Option<IpNet>,
     /// Components that the operator stopped.
     pub held: BTreeSet<Component>,
     /// The environment that downloads need from the shell that `up` ran in, such as its proxy.
@@ -65,7 +68,7 @@ pub struct NodeState {
 
 impl NodeState {
     /// The first controller of a new cluster.
-    pub fn new(credentials: NodeCredentials, identity: Identity, pod_subnet: Ipv4Net, desired: Generation) -> Self {
+    pub fn new(credentials: NodeCredentials, identity: Identity, pod_subnet: IpNet, desired: Generation) -> Self {
         let NodeCredentials { id, key, cluster_id, trust } = credentials;
         Self {
             id,
@@ -77,6 +80,7 @@ impl NodeState {
             key,
             trust,
             pod_subnet,
+            secondary_pod_subnet: None,
             held: BTreeSet::new(),
             fetch_environment: BTreeMap::new(),
             certificates_to_renew: BTreeSet::new(),
@@ -87,6 +91,11 @@ impl NodeState {
             cluster: ClusterView::of_first_controller(),
             etcd: LocalEtcd::of_first_controller(),
         }
+    }
+
+    /// The primary family's first.
+    pub fn pod_subnets(&self) -> Vec<IpNet> {
+        [self.pod_subnet].into_iter().chain(self.secondary_pod_subnet).collect()
     }
 
     pub fn is_bootstrapped(&self) -> bool {

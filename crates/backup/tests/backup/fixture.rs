@@ -51,7 +51,7 @@ impl Fixture {
             NodeCredentials { id: "node".into(), key, cluster_id: cluster_id.clone(), trust: BTreeMap::new() };
         let proposal =
             Proposal { config: Config::default(), document: None, origins: Origins::default(), source: None };
-        let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
+        let identity = Identity::new("n1", [192, 0, 2, 1]);
         let node =
             NodeState::new(credentials, identity, "10.244.0.0/24".parse().unwrap(), Generation::first(proposal, None));
         let databases = [(Component::Etcd, snapshot(160 << 10)), ("etcd-events".parse().unwrap(), snapshot(4096))];

@@ -2,21 +2,22 @@
 
 use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 
-use ipnet::{IpAdd, Ipv4Net};
+use ipnet::IpNet;
 
-use super::components;
-use crate::{Datastore, DatastoreName, Etcd, EtcdRepair, Span, report::Report};
+use super::{components, network};
+use crate::{Datastore, DatastoreName, Etcd, EtcdRepair, IpFamily, Span, nth_address, report::Report};
 
 /// With the two auxiliaries, seven controllers already make nine voters.
 const PERMANENT_MEMBERS: RangeInclusive<u8> = 2..=7;
 const CHECK_INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(1);
 
-/// `services` is the Service range, if that is valid.
-pub fn check(etcd: &Etcd, services: Option<Ipv4Net>, report: &mut Report) {
+/// `services` are the Service ranges, if they are valid.
+pub fn check(etcd: &Etcd, services: &[IpNet], report: &mut Report) {
     if let Some(until) = etcd.auxiliaries_until {
         auxiliaries(until, report);
     }
     repair(&etcd.repair, report);
+    network::source_ranges(&etcd.allowed_source_ranges, "etcd.allowedSourceRanges", report);
     for (name, datastore) in &etcd.datastores {
         let at = name.path();
         for (key, port) in [("clientPort", datastore.client_port), ("peerPort", datastore.peer_port)] {
@@ -80,17 +81,21 @@ fn events(etcd: &Etcd, name: DatastoreName, datastore: &Datastore, report: &mut 
     }
 }
 
-fn service_address(etcd: &Etcd, name: DatastoreName, address: IpAddr, services: Option<Ipv4Net>, report: &mut Report) {
-    let Some(range) = services else { return };
+fn service_address(etcd: &Etcd, name: DatastoreName, address: IpAddr, services: &[IpNet], report: &mut Report) {
+    let Some(&first) = services.first() else { return };
     if report.has_refused("network.serviceCIDRs") {
         return;
     }
-    let nth = |number: u32| IpAddr::V4(range.network().saturating_add(number));
+    let nth = |number| nth_address(first, number);
+    // The members listen in the primary family alone.
+    let ranges: Vec<_> = services.iter().filter(|range| IpFamily::of_range(**range) == IpFamily::of_range(first)).collect();
+    let is_in_range = ranges.iter().any(|range| range.network() < address && address < range.broadcast());
     let mut earlier = etcd.datastores.range(..name);
     let duplicate = earlier.find(|(_, other)| other.service.is_some_and(|service| service.address == address));
     let why = match duplicate {
-        _ if address <= nth(0) || address >= IpAddr::V4(range.broadcast()) => {
-            format!("is not an address for a Service in {range}")
+        _ if !is_in_range => {
+            let ranges: Vec<_> = ranges.iter().map(ToString::to_string).collect();
+            format!("is not an address for a Service in {}", ranges.join(" or "))
         }
         _ if address == nth(1) => "belongs to the `kubernetes` Service".into(),
         _ if address == nth(10) => "belongs to cluster DNS".into(),

@@ -20,7 +20,7 @@ use crate::{Cluster, Config, Span, report::Report};
 const KUBERNETES_MINORS: RangeInclusive<u32> = 32..=37;
 const LIFETIMES: RangeInclusive<Duration> = Duration::from_mins(1)..=Duration::from_hours(87_600);
 
-pub fn config(config: &Config, report: &mut Report) {
+pub fn config(config: &Config, has_cluster: bool, report: &mut Report) {
     let cluster = &config.cluster;
     if !names::is_label_value(&cluster.name) || cluster.name.is_empty() {
         report.refuse("name", names::is_not(&cluster.name, "a cluster name"), names::LABEL_RULE);
@@ -36,7 +36,7 @@ pub fn config(config: &Config, report: &mut Report) {
     cluster.keys.check(report);
     let ranges = network::check(&cluster.network, report);
     components::check(config, report);
-    etcd::check(&cluster.etcd, network::services(&ranges), report);
+    etcd::check(&cluster.etcd, ranges.services, report);
     sources::assets(&cluster.assets, report);
     sources::registries(&cluster.registries, report);
     snapshots::check(config, report);
@@ -46,7 +46,9 @@ pub fn config(config: &Config, report: &mut Report) {
     }
     host::check(config, report);
     static_pods::check(config, report);
-    nodes::check(&config.nodes, &ranges, report);
+    // A file of Node documents alone is for a cluster of any family.
+    let has_families = has_cluster && !ranges.pods.is_empty();
+    nodes::check(&config.nodes, &ranges, has_families.then_some(&cluster.network), report);
 }
 
 fn fits_in_etcd(config: &Config, report: &mut Report) -> bool {

@@ -1,13 +1,16 @@
 //! The `Node` documents.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::Ipv4Net;
+use super::{
+    names,
+    network::{RESERVED, ValidRanges},
+    paths,
+};
+use crate::{IpFamily, Network, Node, NodeRole, report::Report};
 
-use super::{names, network::RESERVED, paths};
-use crate::{Node, NodeRole, report::Report};
-
-pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
+/// `network` is absent if the cluster's families are not known.
+pub fn check(nodes: &[Node], ranges: &ValidRanges, network: Option<&Network>, report: &mut Report) {
     for (index, node) in nodes.iter().enumerate() {
         let at = format!("nodes.{index}");
         let earlier = &nodes[..index];
@@ -26,13 +29,15 @@ pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
             }
             _ => {}
         }
-        if let Some(address) = node.address {
-            let taken = earlier.iter().any(|other| other.address == node.address);
+        for (key, address) in [("address", node.address), ("secondaryAddress", node.secondary_address)] {
+            let Some(address) = address else { continue };
+            let taken = earlier.iter().any(|other| other.addresses().contains(&address));
             if let Some(problem) = address_problem(address, ranges).or(taken.then(|| "is another Node's too".into())) {
-                let hint = "give the IPv4 address at which other hosts reach this one";
-                report.refuse(&format!("{at}.address"), format!("{address} {problem}"), hint);
+                let hint = format!("give the {} address at which other hosts reach this one", IpFamily::of(address));
+                report.refuse(&format!("{at}.{key}"), format!("{address} {problem}"), hint);
             }
         }
+        families(node, network, &at, report);
         for (key, name) in [("interface", &node.interface), ("overlayInterface", &node.overlay_interface)] {
             if let Some(name) = name.as_ref().filter(|name| !is_interface_name(name)) {
                 let message = names::is_not(name, "an interface name");
@@ -62,15 +67,37 @@ fn is_ssh_destination(text: &str) -> bool {
     is_plain && text.trim_start_matches("ssh://").split('@').all(|part| !part.is_empty() && !part.starts_with('-'))
 }
 
-fn address_problem(address: IpAddr, ranges: &[(Ipv4Net, &str)]) -> Option<String> {
-    let IpAddr::V4(address) = address else { return Some("is IPv6, which this version does not support".into()) };
+fn families(node: &Node, network: Option<&Network>, at: &str, report: &mut Report) {
+    let Some(primary) = network.map(Network::primary_family).or(node.address.map(IpFamily::of)) else { return };
+    let other = primary.other();
+    let is_single_stack = network.is_some_and(|network| network.secondary_family().is_none());
+    if let Some(address) = node.address.filter(|address| IpFamily::of(*address) != primary) {
+        let hint = if is_single_stack {
+            format!("give an {primary} address, or give the cluster {other} ranges")
+        } else {
+            format!("give an {primary} address here, and this one as `secondaryAddress`")
+        };
+        let message = format!("{address} is {other}, but the first range of network.podCIDRs is {primary}");
+        return report.refuse(&format!("{at}.address"), message, hint);
+    }
+    let Some(address) = node.secondary_address else { return };
+    let path = format!("{at}.secondaryAddress");
+    if is_single_stack {
+        let hint = format!("remove it, or add an {other} range to network.podCIDRs");
+        report.refuse(&path, format!("the cluster has only {primary}"), hint);
+    } else if IpFamily::of(address) == primary {
+        report.refuse(&path, format!("{address} is {primary}, as `address` is"), format!("give an {other} address"));
+    }
+}
+
+fn address_problem(address: IpAddr, ranges: &ValidRanges) -> Option<String> {
     if let Some((_, name)) = RESERVED.iter().find(|(range, _)| range.contains(&address)) {
         return Some(format!("is one of the {name} addresses"));
     }
-    if address.is_broadcast() {
+    if address == Ipv4Addr::BROADCAST {
         return Some("is the broadcast address".into());
     }
-    ranges.iter().find(|(range, _)| range.contains(&address)).map(|(range, path)| format!("is inside {path}, {range}"))
+    ranges.holding(address).map(|(range, path)| format!("is inside {path}, {range}"))
 }
 
 fn is_interface_name(name: &str) -> bool {

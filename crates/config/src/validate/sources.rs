@@ -1,6 +1,6 @@
 //! Where binaries and images come from.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::{Ipv4Addr, Ipv6Addr}};
 
 use url::Url;
 
@@ -60,7 +60,8 @@ pub fn registries(registries: &BTreeMap<String, Registry>, report: &mut Report) 
     for (host, registry) in registries {
         let at = format!("registries.{host}");
         if !is_registry_host(host) {
-            let hint = "write it as images name it, with no scheme or path, as in registry.example.com:5000";
+            let hint = "write it as images name it, with no scheme or path, as in registry.example.com:5000 or \
+                        [2001:db8::1]:5000";
             report.refuse(&at, names::is_not(host, "a registry's host"), hint);
         }
         for (index, mirror) in registry.mirrors.iter().enumerate() {
@@ -77,9 +78,12 @@ pub fn registries(registries: &BTreeMap<String, Registry>, report: &mut Report) 
 }
 
 fn is_registry_host(text: &str) -> bool {
-    let (host, port) = text.split_once(':').unwrap_or((text, "443"));
+    let (host, port) = text.rsplit_once(':').filter(|_| !text.ends_with(']')).unwrap_or((text, "443"));
+    // Hosts are compared as text, and a URL has the address in its shortest form.
+    let ipv6 = host.trim_matches(['[', ']']).parse::<Ipv6Addr>();
+    let is_ipv6 = ipv6.is_ok_and(|address| format!("[{address}]") == host);
     port.parse::<u16>().is_ok_and(|number| number != 0 && number.to_string() == port)
-        && (names::is_host_name(host) || host.parse::<Ipv4Addr>().is_ok())
+        && (names::is_host_name(host) || host.parse::<Ipv4Addr>().is_ok() || is_ipv6)
 }
 
 /// Two keys that are useless apart. Each comes with whether it is given.

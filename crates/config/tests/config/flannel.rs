@@ -55,6 +55,23 @@ fn it_is_read_as_flannel_reads_it() {
 }
 
 #[test]
+fn its_ipv6_keys_make_a_dual_stack_or_an_ipv6_cluster() {
+    let ranges = |keys: &str, services: &str| {
+        let json = format!(r#"{{"Network": "10.1.0.0/16", {keys}, "Backend": {{"Type": "vxlan"}}}}"#);
+        let network = config(format!("{}  serviceCIDRs: [{services}]", inline(&json))).cluster.network;
+        serde_json::json!([network.pod_cidrs, network.node_cidr_mask_sizes]).to_string()
+    };
+    let ipv6 = r#""EnableIPv6": true, "IPv6Network": "fd00:1::/56""#;
+    let both = "10.96.0.0/12, 'fd00:96::/112'";
+    assert_eq!(ranges(ipv6, both), r#"[["10.1.0.0/16","fd00:1::/56"],[24,64]]"#);
+    assert_eq!(ranges(ipv6, "'fd00:96::/112', 10.96.0.0/12"), r#"[["fd00:1::/56","10.1.0.0/16"],[64,24]]"#);
+    assert_eq!(ranges(&format!(r#"{ipv6}, "IPv6SubnetLen": 72"#), both), r#"[["10.1.0.0/16","fd00:1::/56"],[24,72]]"#);
+    assert_eq!(ranges(&ipv6.replace("/56", "/64"), both), r#"[["10.1.0.0/16","fd00:1::/64"],[24,66]]"#);
+    assert_eq!(ranges(&format!(r#"{ipv6}, "EnableIPv4": false"#), "'fd00:96::/112'"), r#"[["fd00:1::/56"],[64]]"#);
+    assert_eq!(ranges(r#""IPv6Network": "fd00:1::/56""#, "10.96.0.0/12"), r#"[["10.1.0.0/16"],[24]]"#);
+}
+
+#[test]
 fn what_has_no_effect_gets_a_warning() {
     let loaded = load(inline(r#"{"Network": "10.1.0.0/16", "SubnetMin": "10.1.5.0", "Bakend": {}}"#)).unwrap();
     let warnings = loaded.warnings.iter().map(Problem::to_string).collect::<String>();
@@ -89,7 +106,9 @@ fn what_cannot_be_honoured_is_refused() {
         (&backend(r#""Type": "vxlan", "Port": "8472""#), "a whole number up to 65535"),
         (&backend(r#""Type": "vxlan", "VNI": 0"#), "a number from 1"),
         (&backend(r#""Type": "vxlan", "VNI": 16777215"#), "cannot be the VNI"),
-        (&inline(r#"{"Network": "10.1.0.0/16", "EnableIPv6": true}"#), "only IPv4"),
+        (&inline(r#"{"Network": "10.1.0.0/16", "EnableIPv6": true}"#), "`IPv6Network` is missing"),
+        (&inline(r#"{"EnableIPv4": false}"#), "neither IPv4 nor IPv6"),
+        (&inline(r#"{"Network": "fd00::/56"}"#), "an IPv4 range"),
         (&inline(r#"{"Network": "10.1.0.0"}"#), "an IPv4 range"),
         (&inline("{}"), "`Network` is missing"),
         (&inline("[]"), "expected a JSON object"),

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod addons;
+mod dual_stack;
 mod flannel;
 mod reading;
 mod rules;

@@ -6,8 +6,9 @@ use crate::{config, load, refused};
 fn ranges() {
     refused(&[
         ("network: {podCIDRs: []}", "the list is empty"),
-        ("network: {podCIDRs: [10.0.0.0/16, 'fd00::/48']}", "dual-stack"),
-        ("network: {serviceCIDRs: ['fd00::/112']}", "IPv6"),
+        ("network: {nodeCIDRMaskSizes: []}", "the list is empty"),
+        ("network: {allowedSourceRanges: [192.0.2.7/3]}", "or 192.0.2.7/32 for one address"),
+        ("etcd: {allowedSourceRanges: ['2001:db8::7/64']}", "etcd.allowedSourceRanges: 2001:db8::7/64 is not the start"),
         ("network: {podCIDRs: [10.1.2.3/16]}", "did you mean 10.1.0.0/16?"),
         ("network: {podCIDRs: [127.0.0.0/16]}", "loopback"),
         ("network: {podCIDRs: [10.100.0.0/16]}", "c.yaml:1: network.podCIDRs: the pod range"),
@@ -110,7 +111,6 @@ fn nodes() {
         ("kind: Node\nname: a\n---\nkind: Node", "c.yaml:4: nodes.1: this Node has no `name`"),
         ("{kind: Node, name: a, address: 192.0.2.1}\n---\n{kind: Node, name: b, address: 192.0.2.1}", "another Node's"),
         ("kind: Node\naddress: 127.0.0.1", "loopback"),
-        ("kind: Node\naddress: '2001:db8::1'", "IPv6"),
         ("kind: Node\ninterface: eth 0", "not an interface name"),
         ("kind: Node\nlabels: {a/b/c: d}", "not a label's key"),
         ("kind: Node\nlabels: {a: b c}", "not a label's value"),

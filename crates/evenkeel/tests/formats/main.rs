@@ -14,7 +14,7 @@ use evenkeel_agent::node::stored;
 use evenkeel_api::{
     assets::{Arch, AssetRequest, Binary},
     layout::Layout,
-    membership::Role,
+    membership::{Member, Role},
     record::{
         self, Entries, Entry,
         generations::{self, Head, Spec},
@@ -81,6 +81,29 @@ fn the_state_of_a_controller_and_of_a_worker_opens_whole() {
     assert!(
         ManagedFiles::load(layout("controller").managed_files_file()).unwrap().paths().contains(&"/etc/example".into())
     );
+}
+
+/// The released evenkeel refuses a config with a key that it does not know, and reads ours during an upgrade.
+#[test]
+fn an_ipv4_cluster_stores_and_sends_none_of_the_newer_keys() {
+    let node = stored::node(&layout("controller")).unwrap().unwrap();
+    let members = membership::read(&record()).unwrap().members;
+    let written = serde_json::to_string(&(node, members, evenkeel_config::Node::default())).unwrap();
+    for key in ["secondaryAddress", "secondaryPodSubnet", "policy", "allowedSourceRanges"] {
+        assert!(!written.contains(&format!("\"{key}\":")), "{key}");
+    }
+}
+
+#[test]
+fn a_second_address_and_subnet_are_stored_beside_the_first() {
+    let mut member = membership::read(&record()).unwrap().members.into_values().next().unwrap();
+    let before = serde_json::to_value(&member).unwrap();
+    member.identity.secondary_address = "2001:db8::1".parse().ok();
+    member.secondary_pod_subnet = "fd00:244::/64".parse().ok();
+    let written = serde_json::to_value(&member).unwrap();
+    assert_eq!([&written["secondaryAddress"], &written["secondaryPodSubnet"]], ["2001:db8::1", "fd00:244::/64"]);
+    assert_eq!([&written["address"], &written["podSubnet"]], [&before["address"], &before["podSubnet"]]);
+    assert_eq!(serde_json::from_value::<Member>(written).unwrap(), member);
 }
 
 #[test]
