@@ -2,12 +2,13 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket},
+    net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use evenkeel_api::inspection::DnsAnswer;
+use evenkeel_config::{IpFamily, Network};
 use evenkeel_plan::{
     host::resolv_conf::{MAX_NAMESERVERS, ResolvConf},
     network::dns::{Reply, question},
@@ -24,11 +25,27 @@ fn read(path: impl AsRef<Path>) -> ResolvConf {
     ResolvConf::parse(&procfs::text(path))
 }
 
-/// The file that pods' settings come from. Behind a stub, one of these others names the real resolvers.
-pub fn conf_for_pods() -> (PathBuf, ResolvConf) {
+/// The file that pods' settings come from.
+pub fn conf_for_pods(network: &Network) -> (PathBuf, ResolvConf) {
+    real_conf(|conf| conf.pod_resolvers(network))
+}
+
+/// The resolvers that pods would use in a cluster of either family.
+pub fn pod_resolver_candidates() -> Vec<IpAddr> {
+    let mut all = Vec::new();
+    for family in IpFamily::ALL {
+        let of_family =
+            |conf: &ResolvConf| Vec::from_iter(conf.candidates().into_iter().filter(|found| IpFamily::of(*found) == family));
+        all.extend(of_family(&real_conf(of_family).1));
+    }
+    all
+}
+
+/// Behind a stub, one of these other files names the real resolvers.
+fn real_conf(usable: impl Fn(&ResolvConf) -> Vec<IpAddr>) -> (PathBuf, ResolvConf) {
     let files = [OF_HOST, "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
     let mut all = files.into_iter().map(|path| (PathBuf::from(path), read(path)));
-    let real = all.find(|(_, conf)| !conf.has_stub() && !conf.pod_resolvers().is_empty());
+    let real = all.find(|(_, conf)| !conf.has_stub() && !usable(conf).is_empty());
     real.unwrap_or_else(|| (OF_HOST.into(), read(OF_HOST)))
 }
 
@@ -49,10 +66,10 @@ fn socket_address(server: &str) -> Option<SocketAddr> {
     Some(SocketAddrV6::new(address.parse().ok()?, PORT, 0, scope.parse().ok().or_else(index_of_link)?).into())
 }
 
-/// Asks for the IPv4 addresses of `name`, with no search list. A name that DNS cannot hold has none.
-pub fn ask(resolver: SocketAddr, name: &str, timeout: Duration) -> io::Result<DnsAnswer> {
-    let Some(question) = question(name) else { return Ok(DnsAnswer::NoAddress) };
-    let any: IpAddr = if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+/// Asks for the addresses of `name` in one family, with no search list. A name that DNS cannot hold has none.
+pub fn ask(resolver: SocketAddr, name: &str, family: IpFamily, timeout: Duration) -> io::Result<DnsAnswer> {
+    let Some(question) = question(name, family) else { return Ok(DnsAnswer::NoAddress) };
+    let any = IpFamily::of(resolver.ip()).unspecified();
     // A host without IPv6 can still name such a resolver.
     let Ok(socket) = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(resolver).map(|()| socket)) else {
         return Ok(DnsAnswer::Silent);
@@ -97,9 +114,9 @@ mod tests {
             server.send_to(&query[..length], from).unwrap();
             server
         });
-        assert_eq!(ask(address, "web.test", Duration::from_secs(60)).unwrap(), DnsAnswer::Refused);
+        assert_eq!(ask(address, "web.test", IpFamily::V4, Duration::from_secs(60)).unwrap(), DnsAnswer::Refused);
         let _silent = refusing.join().unwrap();
-        assert_eq!(ask(address, "web.test", Duration::from_millis(30)).unwrap(), DnsAnswer::Silent);
+        assert_eq!(ask(address, "web.test", IpFamily::V4, Duration::from_millis(30)).unwrap(), DnsAnswer::Silent);
     }
 
     #[test]

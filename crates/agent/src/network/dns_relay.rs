@@ -2,16 +2,17 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
 use anyhow::Context;
 use evenkeel_api::{membership::Role, status::Progress};
+use evenkeel_config::IpFamily;
 use evenkeel_host::resolver;
 use evenkeel_plan::{host::resolv_conf::ResolvConf, network::dns_relay};
 use futures::{StreamExt, stream::FuturesUnordered};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -40,8 +41,8 @@ pub struct DnsRelay;
 #[derive(Clone, PartialEq)]
 pub struct Input {
     address: SocketAddr,
-    pods: Ipv4Net,
-    cluster_dns: Ipv4Addr,
+    pods: IpNet,
+    cluster_dns: IpAddr,
     settings: ResolvConf,
 }
 
@@ -52,7 +53,8 @@ impl Input {
         let cluster = &applied.generation.config.cluster;
         let cluster_dns = applied.ranges.dns_service();
         let address = dns_relay::address(cluster, &applied.platform.resolvers, cluster_dns, local.node.pod_subnet)?;
-        Some(Self { address, pods: applied.ranges.pods, cluster_dns, settings: applied.platform.dns_settings.clone() })
+        let pods = applied.ranges.pod_range(IpFamily::of(address.ip()))?;
+        Some(Self { address, pods, cluster_dns, settings: applied.platform.dns_settings.clone() })
     }
 }
 
@@ -75,8 +77,10 @@ impl Reconciler for DnsRelay {
 
 /// The bridge gets its address only with the first pod, and loses it while it is made again.
 fn listen(address: SocketAddr) -> io::Result<(UdpSocket, TcpListener)> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let bind = |kind| {
-        let socket = net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+        let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+        // It counts for an IPv6 socket too.
         sockopt::set_ip_freebind(&socket, true)?;
         sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
         net::bind(&socket, &address)?;
@@ -87,9 +91,9 @@ fn listen(address: SocketAddr) -> io::Result<(UdpSocket, TcpListener)> {
     Ok((UdpSocket::from_std(bind(SocketType::DGRAM)?.into())?, TcpListener::from_std(stream.into())?))
 }
 
-async fn serve(udp: &UdpSocket, tcp: &TcpListener, clients: Ipv4Net, upstreams: &[SocketAddr]) -> io::Result<()> {
+async fn serve(udp: &UdpSocket, tcp: &TcpListener, clients: IpNet, upstreams: &[SocketAddr]) -> io::Result<()> {
     // A neighbour can route to the pod range, so the address alone keeps nobody out.
-    let is_client = |from: SocketAddr| matches!(from.ip(), IpAddr::V4(address) if clients.contains(&address));
+    let is_client = |from: SocketAddr| clients.contains(&from.ip());
     let mut questions = FuturesUnordered::new();
     let mut connections = FuturesUnordered::new();
     let mut buffer = vec![0; LARGEST_DATAGRAM];
@@ -170,8 +174,7 @@ async fn exchange(query: &[u8], upstream: SocketAddr, transport: Transport) -> i
         return read_message(&mut stream).await;
     }
     // Each question has its own port, so that a reply is hard to forge.
-    let any: IpAddr = if upstream.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).await?;
+    let socket = UdpSocket::bind((IpFamily::of(upstream.ip()).unspecified(), 0)).await?;
     socket.connect(upstream).await?;
     socket.send(query).await?;
     let mut buffer = vec![0; LARGEST_DATAGRAM];
@@ -198,12 +201,16 @@ pub(super) async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io:
 
 #[cfg(test)]
 mod tests {
-    use evenkeel_plan::network::dns::question;
+    use evenkeel_plan::network::dns;
 
     use super::*;
 
     const NO_SUCH_NAME: u8 = 3;
     const REFUSED: u8 = 5;
+
+    fn question(name: &str) -> Option<Vec<u8>> {
+        dns::question(name, IpFamily::V4)
+    }
 
     fn reply_with(code: u8, query: &[u8]) -> Vec<u8> {
         let mut reply = dns_relay::server_failure(query);
@@ -245,6 +252,16 @@ mod tests {
             exchange(&query, relay(Vec::new()).0, Transport::Udp).await.unwrap(),
             dns_relay::server_failure(&query)
         );
+    }
+
+    #[tokio::test]
+    async fn an_ipv6_pod_gets_the_answer_of_an_ipv4_resolver() {
+        let upstreams = [udp_resolver(NO_SUCH_NAME).await];
+        let (udp, tcp) = listen("[::1]:0".parse().unwrap()).unwrap();
+        let address = udp.local_addr().unwrap();
+        tokio::spawn(async move { serve(&udp, &tcp, "::1/128".parse().unwrap(), &upstreams).await });
+        let query = question("a.test").unwrap();
+        assert_eq!(exchange(&query, address, Transport::Udp).await.unwrap(), reply_with(NO_SUCH_NAME, &query));
     }
 
     #[tokio::test]

@@ -1,6 +1,8 @@
 //! A host's `resolv.conf`, and what pods can use of it.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
+
+use evenkeel_config::{IpFamily, Network, Provider};
 
 /// The C libraries read no more, and the kubelet passes no more on.
 pub const MAX_NAMESERVERS: usize = 3;
@@ -52,21 +54,26 @@ impl ResolvConf {
         self.nameservers.iter().any(|server| server.parse().is_ok_and(|address: IpAddr| address.is_loopback()))
     }
 
-    /// The resolvers that a pod can reach, in their order.
-    pub fn pod_resolvers(&self) -> Vec<IpAddr> {
+    /// The resolvers that a pod with an address of their family can reach, in their order.
+    pub fn candidates(&self) -> Vec<IpAddr> {
         let mut resolvers = Vec::new();
-        for address in self.nameservers.iter().filter_map(|server| reachable_from_pods(server)) {
-            if !resolvers.contains(&address.into()) {
-                resolvers.push(address.into());
+        for address in self.nameservers.iter().filter_map(|server| candidate(server)) {
+            if !resolvers.contains(&address) {
+                resolvers.push(address);
             }
         }
         resolvers
     }
 
+    /// The resolvers that this cluster's pods use, in their order.
+    pub fn pod_resolvers(&self, network: &Network) -> Vec<IpAddr> {
+        for_pods(&self.candidates(), network)
+    }
+
     /// A file for the kubelet to read instead, if pods would not resolve with this one as the host does.
     /// `cluster_dns` is present if it can resolve for pods that reach none of the host's resolvers.
-    pub fn for_kubelet(&self, cluster_dns: Option<Ipv4Addr>) -> Option<String> {
-        let usable = self.pod_resolvers();
+    pub fn for_kubelet(&self, network: &Network, cluster_dns: Option<IpAddr>) -> Option<String> {
+        let usable = self.pod_resolvers(network);
         if let Some(cluster_dns) = cluster_dns.filter(|_| usable.is_empty() && !self.nameservers.is_empty()) {
             // It comes last, because pods on the host's network can use the others. Any other pod fails at those at once.
             let first = self.nameservers.iter().take(MAX_NAMESERVERS - 1).cloned();
@@ -74,13 +81,14 @@ impl ResolvConf {
         }
         let is_passed_on = |address: &IpAddr| {
             let mut passed_on = self.nameservers.iter().take(MAX_NAMESERVERS);
-            passed_on.any(|server| reachable_from_pods(server).is_some_and(|found| found == *address))
+            passed_on.any(|server| candidate(server) == Some(*address))
         };
         if !self.misleads_kubelet && usable.iter().take(MAX_NAMESERVERS).all(is_passed_on) {
             return None;
         }
         // Pods on the host's network can use the others.
-        let others = self.nameservers.iter().filter(|server| reachable_from_pods(server).is_none()).cloned();
+        let is_usable = |server: &str| candidate(server).is_some_and(|address| usable.contains(&address));
+        let others = self.nameservers.iter().filter(|server| !is_usable(server)).cloned();
         Some(self.with_servers(usable.iter().map(ToString::to_string).chain(others).take(MAX_NAMESERVERS)))
     }
 
@@ -99,11 +107,21 @@ fn search_domain(word: &str) -> Option<String> {
     Some(word.trim_end_matches('.')).filter(|domain| !domain.is_empty()).map(String::from)
 }
 
-/// Pods have only IPv4.
-fn reachable_from_pods(server: &str) -> Option<Ipv4Addr> {
-    match server.parse::<IpAddr>().ok()?.to_canonical() {
-        IpAddr::V4(address) if !address.is_loopback() && !address.is_unspecified() => Some(address),
-        _ => None,
+fn candidate(server: &str) -> Option<IpAddr> {
+    let address = server.parse::<IpAddr>().ok()?.to_canonical();
+    // A node routes to an IPv4 link-local address, as clouds expect, but never to an IPv6 one.
+    let is_link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
+    (!address.is_loopback() && !address.is_unspecified() && !is_link_local).then_some(address)
+}
+
+/// Those of the candidates that pods use: the primary family's, which every pod has even while a family is added.
+/// The relay reaches the others. Another CNI has no relay, so there the second family stands in.
+pub fn for_pods(candidates: &[IpAddr], network: &Network) -> Vec<IpAddr> {
+    let of_family = |family| Vec::from_iter(candidates.iter().copied().filter(|found| IpFamily::of(*found) == family));
+    let primary = of_family(network.primary_family());
+    match network.secondary_family() {
+        Some(secondary) if primary.is_empty() && network.provider == Provider::None => of_family(secondary),
+        _ => primary,
     }
 }
 
@@ -118,8 +136,25 @@ mod tests {
     #[test]
     fn pods_get_each_ipv4_resolver_once_and_no_stub() {
         let all = of_servers("127.0.0.53 ::1 0.0.0.0 fe80::1%eth0 2001:db8::1 ::ffff:192.0.2.1 192.0.2.1 169.254.0.2");
-        assert_eq!(all.pod_resolvers(), [IpAddr::from([192, 0, 2, 1]), IpAddr::from([169, 254, 0, 2])]);
-        assert!(all.has_stub() && of_servers("2001:db8::1").pod_resolvers().is_empty());
+        assert_eq!(all.pod_resolvers(&Network::default()), [IpAddr::from([192, 0, 2, 1]), IpAddr::from([169, 254, 0, 2])]);
+        assert!(all.has_stub() && of_servers("2001:db8::1").pod_resolvers(&Network::default()).is_empty());
+    }
+
+    #[test]
+    fn pods_use_the_primary_family_and_the_other_only_where_no_relay_can_reach_it() {
+        let used = |servers, ranges: &[&str], provider| {
+            let pod_cidrs = ranges.iter().map(|range| range.parse().unwrap()).collect();
+            let resolvers = of_servers(servers).pod_resolvers(&Network { pod_cidrs, provider, ..Network::default() });
+            Vec::from_iter(resolvers.iter().map(ToString::to_string))
+        };
+        let (ipv4, ipv6) = ("10.244.0.0/16", "fd00:244::/56");
+        let mixed = "192.0.2.1 ::1 fe80::1 fe80::2%eth0 2001:db8::1";
+        assert_eq!(used(mixed, &[ipv6], Provider::Vxlan), ["2001:db8::1"]);
+        assert_eq!(used(mixed, &[ipv4, ipv6], Provider::Vxlan), ["192.0.2.1"]);
+        assert_eq!(used(mixed, &[ipv6, ipv4], Provider::None), ["2001:db8::1"]);
+        assert_eq!(used("192.0.2.1", &[ipv6, ipv4], Provider::Vxlan), [""; 0]);
+        assert_eq!(used("192.0.2.1", &[ipv6, ipv4], Provider::None), ["192.0.2.1"]);
+        assert_eq!(used("192.0.2.1", &[ipv6], Provider::None), [""; 0]);
     }
 
     #[test]
@@ -131,16 +166,16 @@ mod tests {
 
     #[test]
     fn the_kubelet_gets_another_file_only_if_it_would_lose_a_resolver_that_pods_can_reach() {
-        let crowded = of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet(None);
+        let crowded = of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet(&Network::default(), None);
         assert_eq!(crowded.unwrap(), "nameserver 192.0.2.1\nnameserver 2001:db8::1\nnameserver fe80::1%eth0\n");
         for sound in ["2001:db8::1 192.0.2.1", "192.0.2.1 192.0.2.2 192.0.2.3 192.0.2.4", "::1 ::2 ::3 ::4"] {
-            assert_eq!(of_servers(sound).for_kubelet(None), None, "{sound}");
+            assert_eq!(of_servers(sound).for_kubelet(&Network::default(), None), None, "{sound}");
         }
     }
 
     #[test]
     fn a_pod_that_can_reach_no_resolver_of_the_host_falls_back_on_cluster_dns() {
-        let rewritten = |servers| of_servers(servers).for_kubelet(Some(Ipv4Addr::new(10, 96, 0, 10)));
+        let rewritten = |servers| of_servers(servers).for_kubelet(&Network::default(), Some([10, 96, 0, 10].into()));
         assert_eq!(
             rewritten("::1 127.0.0.1 ::3").unwrap(),
             "nameserver ::1\nnameserver 127.0.0.1\nnameserver 10.96.0.10\n"
@@ -150,7 +185,7 @@ mod tests {
 
     #[test]
     fn what_the_kubelet_would_misread_is_rewritten() {
-        let rewritten = |more: &str| ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet(None);
+        let rewritten = |more: &str| ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet(&Network::default(), None);
         assert_eq!(rewritten("nameserver\noptions edns0").unwrap(), "nameserver 192.0.2.1\noptions edns0\n");
         for search in ["domain a.test.", "search a.test \u{fffd}"] {
             assert_eq!(rewritten(search).unwrap(), "nameserver 192.0.2.1\nsearch a.test\n");

@@ -1,9 +1,9 @@
-//! The DNS relay: how CoreDNS reaches a controller's resolvers that are on loopback or have IPv6 addresses.
+//! The DNS relay: how CoreDNS reaches a controller's resolvers that are on loopback or not of the primary family.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use evenkeel_config::{COREDNS, Cluster, Provider};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::overlay::gateway;
 
@@ -24,15 +24,15 @@ pub fn is_possible(cluster: &Cluster) -> bool {
 pub fn address(
     cluster: &Cluster,
     pod_resolvers: &[IpAddr],
-    cluster_dns: Ipv4Addr,
-    subnet: Ipv4Net,
+    cluster_dns: IpAddr,
+    subnet: IpNet,
 ) -> Option<SocketAddr> {
     let is_needed = pod_resolvers.iter().all(|resolver| *resolver == cluster_dns);
     (is_needed && is_possible(cluster)).then(|| (gateway(subnet), PORT).into())
 }
 
 /// The host's resolvers but for cluster DNS, which would loop. With none listed, the C library asks on loopback.
-pub fn upstreams(mut of_host: Vec<SocketAddr>, cluster_dns: Ipv4Addr) -> Vec<SocketAddr> {
+pub fn upstreams(mut of_host: Vec<SocketAddr>, cluster_dns: IpAddr) -> Vec<SocketAddr> {
     if of_host.is_empty() {
         return vec![(Ipv4Addr::LOCALHOST, 53).into()];
     }
@@ -68,7 +68,7 @@ mod tests {
     use super::*;
     use crate::network::dns::question;
 
-    const CLUSTER_DNS: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 10);
+    const CLUSTER_DNS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 96, 0, 10));
 
     #[test]
     fn a_controller_relays_only_if_pods_can_use_none_of_its_resolvers() {
@@ -77,10 +77,16 @@ mod tests {
             address(cluster, resolvers, CLUSTER_DNS, "10.244.1.0/24".parse().unwrap()).map(|at| at.to_string())
         };
         assert_eq!(relay(&cluster, &[]).unwrap(), "10.244.1.1:6440");
-        assert!(relay(&cluster, &[CLUSTER_DNS.into()]).is_some());
+        assert!(relay(&cluster, &[CLUSTER_DNS]).is_some());
         assert_eq!(relay(&cluster, &[[192, 0, 2, 1].into()]), None);
         cluster.network.provider = Provider::None;
         assert_eq!(relay(&cluster, &[]), None);
+    }
+
+    #[test]
+    fn in_an_ipv6_cluster_the_relay_is_at_the_ipv6_gateway() {
+        let relay = address(&Cluster::default(), &[], "fd00:96::a".parse().unwrap(), "fd00:244:0:1::/64".parse().unwrap());
+        assert_eq!(relay.unwrap().to_string(), "[fd00:244:0:1::1]:6440");
     }
 
     #[test]
@@ -92,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_failure_is_a_reply_that_is_not_final_and_no_query() {
-        let query = question("a.test").unwrap();
+        let query = question("a.test", evenkeel_config::IpFamily::V4).unwrap();
         let failure = server_failure(&query);
         assert!(is_query(&query) && !is_query(&failure) && !is_query(&query[..11]));
         assert!(is_reply_to(&query, &failure) && !is_reply_to(&query, &query) && !is_final(&failure));
