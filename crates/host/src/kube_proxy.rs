@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use evenkeel_config::IpFamily;
 use evenkeel_plan::components::kube_proxy_repair::{
     COPIES, Damage, Mode, ObservedTable, RESTART_WINDOW, RESTARTS, TABLE, copy_window, damage, loads_copy,
     reading_interval,
@@ -19,12 +20,11 @@ use serde::{Deserialize, Serialize};
 use crate::{
     binaries, files,
     netlink::{self, nftables},
-    network::{apply, legacy_iptables},
+    network::legacy_iptables,
+    nft::apply,
     procfs,
 };
 
-/// Volatile like the rules. It lets a new agent repair what happened while none ran.
-const RECORD: &str = "/run/evenkeel/agent/kube-proxy.json";
 /// A reading that a transaction cuts into can look like damage, which therefore has to show twice.
 const CONFIRM_AFTER: Duration = Duration::from_millis(300);
 
@@ -47,8 +47,9 @@ struct Record {
     needs_restart: bool,
 }
 
-#[derive(Default)]
+/// Those of one family. kube-proxy writes each family's rules on its own.
 pub struct KubeProxyTables {
+    family: IpFamily,
     record: Record,
     mode: Option<Mode>,
     is_legacy: bool,
@@ -70,6 +71,20 @@ pub struct Checked {
 }
 
 impl KubeProxyTables {
+    pub fn new(family: IpFamily) -> Self {
+        Self {
+            family,
+            record: Record::default(),
+            mode: None,
+            is_legacy: false,
+            rules: 0,
+            read: None,
+            copy: None,
+            recent_copies: Vec::new(),
+            restarts: BTreeMap::new(),
+        }
+    }
+
     pub fn check(&mut self, process: KubeProxy, report: &dyn Fn(String)) -> Result<Checked> {
         let mode = self.follow(process)?;
         let before = self.record;
@@ -98,7 +113,7 @@ impl KubeProxyTables {
         if mode != Mode::Nftables || !self.record.needs_restart {
             self.copy = None;
         }
-        let stored = serde_json::from_str::<Record>(&procfs::text(RECORD)).ok();
+        let stored = serde_json::from_str::<Record>(&procfs::text(self.record_file())).ok();
         let new = Record { pid, has_written: is_adopted, ..Record::default() };
         self.record = stored.filter(|stored| is_adopted && stored.pid == pid).unwrap_or(new);
         self.mode = Some(mode);
@@ -107,21 +122,30 @@ impl KubeProxyTables {
         Ok(mode)
     }
 
+    /// Volatile like the rules. It lets a new agent repair what happened while none ran.
+    fn record_file(&self) -> &'static Path {
+        Path::new(match self.family {
+            IpFamily::V4 => "/run/evenkeel/agent/kube-proxy.json",
+            IpFamily::V6 => "/run/evenkeel/agent/kube-proxy-ipv6.json",
+        })
+    }
+
     /// A full /run must not hold up a repair.
     fn save_record(&self) {
         if let Ok(content) = serde_json::to_vec(&self.record) {
-            let _ = files::ensure_file(Path::new(RECORD), &content, 0o600);
+            let _ = files::ensure_file(self.record_file(), &content, 0o600);
         }
     }
 
     /// Returns whether something was put off.
     fn inspect(&mut self, mode: Mode, can_restart: bool, report: &dyn Fn(String)) -> Result<bool> {
-        let generation = if self.is_legacy { legacy_size(mode) } else { netlink::ruleset_generation() };
+        let family = self.family;
+        let generation = if self.is_legacy { legacy_size(family, mode) } else { netlink::ruleset_generation() };
         let may_read = self.read.is_none_or(|(_, at)| at.elapsed() >= reading_interval(self.rules));
         let is_read = generation.is_some() && self.read.is_some_and(|(then, _)| then == generation);
         self.recent_copies.retain(|at| at.elapsed() < copy_window(self.rules));
         let is_copied = mode != Mode::Nftables || self.copy.as_ref().is_some_and(|(then, _)| *then == generation);
-        let handle = if self.is_legacy { self.record.handle } else { handle(mode)? };
+        let handle = if self.is_legacy { self.record.handle } else { handle(family, mode)? };
         let copies = !is_copied && handle.is_some() && (self.recent_copies.len() < COPIES || !can_restart);
         if is_read && !copies {
             return Ok(!is_copied);
@@ -131,7 +155,7 @@ impl KubeProxyTables {
             return Ok(true);
         }
         // Listed first, so that the reading vouches for it. A failure must not keep the damage from being found.
-        let listing = copies.then(|| binaries::run("nft", &["list", "table", "ip", TABLE]));
+        let listing = copies.then(|| binaries::run("nft", &["list", "table", family.nft_name(), TABLE]));
         let mut tables = self.read_tables(mode)?;
         self.read = Some((None, Instant::now()));
         if let Some(found) = damage(mode, &tables, self.record.handle) {
@@ -154,15 +178,17 @@ impl KubeProxyTables {
     }
 
     fn read_tables(&mut self, mode: Mode) -> Result<BTreeMap<&'static str, ObservedTable>> {
+        let family = self.family;
         let mut tables = BTreeMap::new();
         for &name in mode.tables() {
-            if let Some(mut table) = nftables::table(name).context("cannot list the tables")? {
-                nftables::read_chains(name, &mut table).with_context(|| format!("cannot read the table ip {name}"))?;
+            if let Some(mut table) = nftables::table(family, name).context("cannot list the tables")? {
+                nftables::read_chains(family, name, &mut table)
+                    .with_context(|| format!("cannot read the table {} {name}", family.nft_name()))?;
                 tables.insert(name, table);
             }
         }
         let is_in_nftables = tables.values().any(|table| table.chains.contains_key("KUBE-SERVICES"));
-        let legacy = if mode == Mode::Iptables && !is_in_nftables { legacy_iptables("nat") } else { None };
+        let legacy = if mode == Mode::Iptables && !is_in_nftables { legacy_iptables(family, "nat") } else { None };
         self.is_legacy = legacy.is_some();
         if let Some(iptables) = legacy {
             for &name in mode.tables() {
@@ -177,10 +203,11 @@ impl KubeProxyTables {
         let is_new = self.record.has_written && !self.record.needs_restart;
         self.record.needs_restart |= self.record.has_written;
         let copy = self.copy.as_ref().filter(|_| loads_copy(damage, self.record.has_written, can_restart));
-        let loaded = copy.map(|(_, copy)| load_copy(copy, damage));
+        let loaded = copy.map(|(_, copy)| load_copy(self.family, copy, damage));
+        let damage = damage.describe(self.family);
         if matches!(loaded, Some(Ok(()))) {
             report(format!("{damage}; its last copy serves until kube-proxy has written its rules again"));
-            self.record.handle = handle(mode)?;
+            self.record.handle = handle(self.family, mode)?;
         } else if is_new {
             report(format!("{damage}; a restart of kube-proxy writes its rules again"));
         }
@@ -192,15 +219,20 @@ impl KubeProxyTables {
     }
 }
 
-fn handle(mode: Mode) -> Result<Option<u64>> {
-    Ok(nftables::table(mode.tables()[0]).context("cannot list the tables")?.map(|table| table.handle))
+fn handle(family: IpFamily, mode: Mode) -> Result<Option<u64>> {
+    Ok(nftables::table(family, mode.tables()[0]).context("cannot list the tables")?.map(|table| table.handle))
 }
 
 /// The bytes that the rules of legacy iptables take. It has no generation and no events, and this costs no process.
 #[allow(unsafe_code)]
-fn legacy_size(mode: Mode) -> Option<u32> {
+fn legacy_size(family: IpFamily, mode: Mode) -> Option<u32> {
+    // ip6tables has the same number and the same struct.
     const IPT_SO_GET_INFO: i32 = 64;
-    let socket = socket_with(AddressFamily::INET, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW)).ok()?;
+    let (domain, level) = match family {
+        IpFamily::V4 => (AddressFamily::INET, libc::IPPROTO_IP),
+        IpFamily::V6 => (AddressFamily::INET6, libc::IPPROTO_IPV6),
+    };
+    let socket = socket_with(domain, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW)).ok()?;
     let mut total = 0u32;
     for table in mode.tables() {
         // `struct ipt_getinfo` begins with the table's name, and ends with its size.
@@ -211,7 +243,7 @@ fn legacy_size(mode: Mode) -> Option<u32> {
         let status = unsafe {
             libc::getsockopt(
                 socket.as_raw_fd(),
-                libc::IPPROTO_IP,
+                level,
                 IPT_SO_GET_INFO,
                 info.as_mut_ptr().cast(),
                 &mut length,
@@ -225,11 +257,12 @@ fn legacy_size(mode: Mode) -> Option<u32> {
     Some(total)
 }
 
-fn load_copy(copy: &str, damage: &Damage) -> Result<()> {
+fn load_copy(family: IpFamily, copy: &str, damage: &Damage) -> Result<()> {
+    let family = family.nft_name();
     let make_room = match damage {
         // It fails if kube-proxy has been faster.
-        Damage::Deleted(_) => format!("create table ip {TABLE}"),
-        _ => format!("delete table ip {TABLE}"),
+        Damage::Deleted(_) => format!("create table {family} {TABLE}"),
+        _ => format!("delete table {family} {TABLE}"),
     };
     apply(&[make_room, copy.into()]).context("cannot load the copy of kube-proxy's table")
 }

@@ -3,8 +3,9 @@
 //! kube-proxy never reads its rules back, and nothing but a restart makes it write all of them at once. The kernel
 //! does not tell its changes from those of others, so only a state that it never leaves behind counts as damage.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
+use evenkeel_config::IpFamily;
 use serde::Deserialize;
 
 pub const TABLE: &str = "kube-proxy";
@@ -38,7 +39,7 @@ impl Mode {
         Some(if name == "nftables" { Self::Nftables } else { Self::Iptables })
     }
 
-    /// Its tables in the `ip` family.
+    /// Its tables in each family.
     pub fn tables(self) -> &'static [&'static str] {
         match self {
             Self::Nftables => &[TABLE],
@@ -90,13 +91,15 @@ pub enum Damage {
     Unreachable(String),
 }
 
-impl fmt::Display for Damage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Damage {
+    pub fn describe(&self, family: IpFamily) -> String {
+        let nft_family = family.nft_name();
+        let chain = if family == IpFamily::V4 { "chain" } else { "IPv6 chain" };
         match self {
-            Self::Deleted(table) => write!(f, "the table ip {table} was deleted"),
-            Self::Replaced(table) => write!(f, "the table ip {table} was replaced"),
-            Self::Flushed(chain) => write!(f, "kube-proxy's chain {chain} lost its rules"),
-            Self::Unreachable(chain) => write!(f, "a jump to kube-proxy's chain {chain} was deleted"),
+            Self::Deleted(table) => format!("the table {nft_family} {table} was deleted"),
+            Self::Replaced(table) => format!("the table {nft_family} {table} was replaced"),
+            Self::Flushed(name) => format!("kube-proxy's {chain} {name} lost its rules"),
+            Self::Unreachable(name) => format!("a jump to kube-proxy's {chain} {name} was deleted"),
         }
     }
 }
@@ -211,6 +214,12 @@ mod tests {
         assert_eq!(mode(&["--proxy-mode=iptables", "--proxy-mode", "nftables"]), Some(Mode::Nftables));
         assert_eq!(mode(&["--config=/a", "--proxy-mode=nftables"]), Some(Mode::Iptables));
         assert_eq!(mode(&[""]), None);
+    }
+
+    #[test]
+    fn damage_names_its_family() {
+        assert_eq!(Damage::Deleted(TABLE).describe(IpFamily::V4), "the table ip kube-proxy was deleted");
+        assert_eq!(Damage::Deleted(TABLE).describe(IpFamily::V6), "the table ip6 kube-proxy was deleted");
     }
 
     #[test]
