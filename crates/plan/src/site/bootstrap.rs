@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use evenkeel_api::membership::{Identity, Role};
-use evenkeel_config::{CaName, Cluster, Config, Node, Problem, Sha256, StoredContent};
+use evenkeel_config::{CaName, Cluster, Config, IpFamily, Network, Node, Problem, Sha256, StoredContent};
 use evenkeel_pki::{NodeKey, own_signer, pins};
 use serde::{Deserialize, Serialize};
 
@@ -75,10 +75,10 @@ pub fn instructions_for_hosts(
     let mut in_order = config.clone();
     in_order.nodes.sort_by(|one, other| one.name.cmp(&other.name));
     let instructions = |host: &Host| {
-        let Node { name, address, paths, .. } = config.nodes[host.document].clone();
-        let mut cluster = Cluster::default();
-        cluster.network.manage_firewall = config.cluster.network.manage_firewall;
-        let place = || Config { cluster, nodes: vec![Node { name, address, paths, ..Node::default() }] };
+        let Node { name, address, secondary_address, paths, .. } = config.nodes[host.document].clone();
+        let cluster = Cluster { network: network_before_join(&config.cluster.network), ..Cluster::default() };
+        let node = Node { name, address, secondary_address, paths, ..Node::default() };
+        let place = || Config { cluster, nodes: vec![node] };
         let bootstrap = bootstrap.take();
         HostInstructions {
             format: FORMAT,
@@ -90,10 +90,21 @@ pub fn instructions_for_hosts(
     Ok(hosts.iter().map(instructions).collect())
 }
 
+/// What a host must know of the network to wait for its cluster. The ranges say which families its addresses have.
+fn network_before_join(site: &Network) -> Network {
+    let mut network = Network { manage_firewall: site.manage_firewall, ..Network::default() };
+    if site.families() != [IpFamily::V4] {
+        network.pod_cidrs.clone_from(&site.pod_cidrs);
+        network.node_cidr_mask_sizes.clone_from(&site.node_cidr_mask_sizes);
+        network.service_cidrs.clone_from(&site.service_cidrs);
+    }
+    network
+}
+
 fn links(config: &Config, hosts: &[Host]) -> Result<Vec<Link>, Vec<Problem>> {
     let cluster = &config.cluster;
     let claim = |host: &Host| {
-        let identity = Identity { name: host.name.clone()?, address: host.address? };
+        let identity = Identity::new(host.name.clone()?, host.address?);
         Some(Claim { identity, role: host.role })
     };
     let mut problems = Vec::new();

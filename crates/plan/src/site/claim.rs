@@ -44,9 +44,9 @@ impl Claim {
 
     /// Where the host must answer.
     pub fn listed_at(&self, config: &Config) -> Result<SocketAddr, Refusal> {
-        let Identity { name, address } = &self.identity;
+        let Identity { name, address, .. } = &self.identity;
         let mut listed = config.nodes.iter().filter(|node| self.role.is(node.role));
-        if listed.any(|node| node.name.as_ref() == Some(name) && node.address == Some((*address).into())) {
+        if listed.any(|node| node.name.as_ref() == Some(name) && node.address == Some(*address)) {
             return Ok((*address, config.cluster.api.node_api_port).into());
         }
         Err(Code::Forbidden
@@ -56,7 +56,7 @@ impl Claim {
 
     /// The removal of the node that this host was before it was wiped. The caller must have answered at its address.
     pub fn predecessor(&self, membership: &Membership) -> Result<Option<NodeRequest>, Refusal> {
-        let Identity { name, address } = &self.identity;
+        let Identity { name, address, .. } = &self.identity;
         match membership.named(name) {
             Some(other) if other.identity.address != *address => Err(Code::Conflict
                 .because(format!("the cluster's {name} is at {}, and may be alive", other.identity.address))

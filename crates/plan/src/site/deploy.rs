@@ -211,7 +211,7 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
     let mut unhealthy = Vec::new();
     for (index, survey) in surveys.iter().enumerate() {
         let mut refuse = |message: String, hint: String| obstacles.push((index, Diagnosis::new(message).hint(hint)));
-        let Identity { name, address } = &survey.identity;
+        let Identity { name, address, .. } = &survey.identity;
         match (survey.stage(), cluster.nodes.iter().find(|node| node.identity.name == *name)) {
             (None, None) => new.push(index),
             (None, Some(known)) if known.identity.address == *address && !known.answers => {

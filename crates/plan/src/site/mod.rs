@@ -8,7 +8,7 @@ pub mod script;
 #[cfg(test)]
 mod tests;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use evenkeel_api::{assets::Source, membership::Role};
 use evenkeel_config::{Cluster, Config, Loaded, Node, Origins, Problem, Sha256};
@@ -23,7 +23,7 @@ pub struct Host {
     /// Only a site's one node can lack it.
     pub name: Option<String>,
     pub role: Role,
-    pub address: Option<Ipv4Addr>,
+    pub address: Option<IpAddr>,
     /// For ssh.
     pub destination: Option<String>,
 }
@@ -75,7 +75,7 @@ pub fn hosts(config: &Config) -> Result<Vec<Host>, Problem> {
         document,
         name: node.name.clone(),
         role: node.role.map_or(Role::Worker, Role::from),
-        address: node.address.and_then(|address| if let IpAddr::V4(address) = address { Some(address) } else { None }),
+        address: node.address,
         destination: node.ssh.clone().or(node.address.map(|address| address.to_string())).or(node.name.clone()),
     };
     let mut hosts: Vec<_> = config.nodes.iter().enumerate().map(host).collect();
@@ -88,6 +88,15 @@ pub fn hosts(config: &Config) -> Result<Vec<Host>, Problem> {
     }
     hosts.sort_by_key(|host| host.role == Role::Worker);
     Ok(hosts)
+}
+
+/// A destination as ssh takes it, and its port. ssh takes no brackets around an IPv6 address, and many of its releases
+/// take no such address in a URL.
+pub fn ssh_destination(written: &str) -> (String, Option<&str>) {
+    let bare = written.strip_prefix("ssh://").unwrap_or(written);
+    let Some((user, rest)) = bare.split_once('[') else { return (written.into(), None) };
+    let Some((address, port)) = rest.split_once(']') else { return (written.into(), None) };
+    (format!("{user}{address}"), port.trim_end_matches('/').strip_prefix(':'))
 }
 
 /// A new name could otherwise take the role from the host that has it.

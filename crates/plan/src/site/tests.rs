@@ -17,7 +17,7 @@ use crate::{
 };
 
 fn identity(number: u8) -> Identity {
-    Identity { name: format!("n{number}"), address: [192, 0, 2, number].into() }
+    Identity::new(format!("n{number}"), [192, 0, 2, number])
 }
 
 /// n1 to n3 are controllers and n4 a worker, listed in reverse.
@@ -26,7 +26,7 @@ fn site() -> Config {
         let role = Some(if number < 4 { NodeRole::Controller } else { NodeRole::Worker });
         Node {
             name: Some(identity(number).name),
-            address: Some(identity(number).address.into()),
+            address: Some(identity(number).address),
             role,
             ..Node::default()
         }
@@ -88,6 +88,32 @@ fn only_the_first_host_is_given_the_sites_secrets() {
     let mut unready = Config { cluster: Cluster::default(), ..config };
     unready.nodes[0].address = None;
     assert_eq!(bootstrap::instructions_for_hosts(&unready, &hosts(&unready).unwrap(), None).unwrap_err().len(), 2);
+}
+
+#[test]
+fn ssh_gets_an_ipv6_address_without_brackets() {
+    for (written, target, port) in [
+        ("2001:db8::1", "2001:db8::1", None),
+        ("root@[2001:db8::1]", "root@2001:db8::1", None),
+        ("ssh://root@[2001:db8::1]:2222", "root@2001:db8::1", Some("2222")),
+        ("ssh://root@n1:2222", "ssh://root@n1:2222", None),
+    ] {
+        assert_eq!(ssh_destination(written), (target.to_owned(), port));
+    }
+}
+
+#[test]
+fn the_files_of_an_ipv6_site_find_each_other_over_ipv6() {
+    let mut config = site();
+    config.cluster.network.pod_cidrs = vec!["fd00:244::/56".parse().unwrap()];
+    for (index, node) in config.nodes.iter_mut().enumerate() {
+        node.address = format!("2001:db8::{}", 4 - index).parse().ok();
+    }
+    let worker = bootstrap::instructions_for_hosts(&config, &hosts(&config).unwrap(), None).unwrap().remove(3);
+    let link = worker.link.unwrap();
+    assert_eq!(link.controllers[0].to_string(), "[2001:db8::1]:6442");
+    assert_eq!(link.claim.listed_at(&config).ok(), "[2001:db8::4]:6442".parse().ok());
+    assert_eq!(worker.config.cluster.network.pod_cidrs, config.cluster.network.pod_cidrs);
 }
 
 #[test]
@@ -170,6 +196,7 @@ fn cluster(nodes: &[(u8, bool)]) -> Comparison {
         phase: Phase::Member,
         maintenance: Maintenance::Off,
         pod_subnet: Default::default(),
+        secondary_pod_subnet: None,
         healthy: *healthy,
         answers: *healthy,
         awaits_cni: false,

@@ -11,7 +11,10 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use evenkeel_plan::site::script::{self, SEND_BINARY};
+use evenkeel_plan::site::{
+    script::{self, SEND_BINARY},
+    ssh_destination,
+};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -64,6 +67,10 @@ impl Ssh {
         {
             command.args(["-l", user]);
         }
+        let (target, port) = ssh_destination(destination);
+        if let Some(port) = port {
+            command.args(["-p", port]);
+        }
         // Several hosts cannot share the terminal for questions, and one that has lost its power says nothing.
         command.args([
             "-T",
@@ -72,7 +79,7 @@ impl Ssh {
             "-oServerAliveInterval=15",
             "-oRemoteCommand=none",
         ]);
-        command.args(["--", destination, &script::over_ssh(binary.payload)]).env_remove(PASSPHRASE);
+        command.args(["--", target.as_str(), &script::over_ssh(binary.payload)]).env_remove(PASSPHRASE);
         let mut ssh =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(|error| {
                 Failure::new(format!("cannot run ssh: {error}")).hint("install OpenSSH's client on this machine")
