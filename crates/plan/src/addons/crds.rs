@@ -7,39 +7,24 @@ use std::io::{self, Read};
 
 use evenkeel_config::manifest;
 use flate2::{Compression, read::MultiGzDecoder, write::GzEncoder};
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::objects::{self, ObjectRef};
-use crate::kubernetes::{json_view, views::Metadata};
+use crate::kubernetes::{
+    definitions::{DefinitionSpec, DefinitionVersion},
+    json_view,
+    views::Metadata,
+};
 
 /// Helm's own limit for one unpacked archive.
 const LARGEST_CHART: u64 = 100 << 20;
 /// An archive can hold itself.
 const DEEPEST_ARCHIVE: usize = 16;
 
-#[derive(Default, Deserialize)]
-struct DefinitionSpec {
-    group: String,
-    names: Names,
-    versions: Vec<Version>,
-}
-
-#[derive(Default, Deserialize)]
-struct Names {
-    kind: String,
-}
-
-#[derive(Deserialize)]
-struct Version {
-    name: String,
-    served: bool,
-}
-
 /// A reference with no name for each version in which a CRD's kind is served.
 pub fn served_kinds(crd: &Value) -> Vec<ObjectRef> {
-    let DefinitionSpec { group, names, versions } = json_view::read(&crd["spec"]);
-    let reference = |version: &Version| ObjectRef {
+    let DefinitionSpec { group, names, versions, .. } = json_view::read(&crd["spec"]);
+    let reference = |version: &DefinitionVersion| ObjectRef {
         api_version: format!("{group}/{}", version.name),
         kind: names.kind.clone(),
         namespace: String::new(),
