@@ -122,7 +122,8 @@ fn worker_with(assets: &AssetSet, yaml: &str, containerd: ContainerdFacts) -> Re
             reserves_memory: true,
         },
         ranges: &ranges,
-        pod_subnet: ranges.first_subnet(),
+        pod_subnet: ranges.first_subnets()[0],
+        secondary_pod_subnet: None,
         pause_image: "example.com/pause:1",
     };
     render(&inputs).unwrap()

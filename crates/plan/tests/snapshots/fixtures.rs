@@ -22,7 +22,7 @@ pub fn load(yaml: &str) -> Loaded {
 }
 
 pub fn identity(node: u8) -> Identity {
-    Identity { name: format!("n{node}"), address: [192, 0, 2, node].into() }
+    Identity::new(format!("n{node}"), [192, 0, 2, node])
 }
 
 pub fn socket(node: u8, port: u16) -> SocketAddr {

@@ -30,6 +30,7 @@ fn controller(node: u8, phase: Phase) -> Member {
         key: Sha256([node; 32]),
         phase,
         pod_subnet: format!("10.244.{node}.0/24").parse().unwrap(),
+        secondary_pod_subnet: None,
         profile: Profile { endpoints, labels: BTreeMap::new(), taints: Vec::new(), resolvers },
         admitted_at: node.into(),
         token: None,

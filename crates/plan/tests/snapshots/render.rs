@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt::Write};
 use evenkeel_api::{
     etcd::local_member::{LocalMember, Permission},
     layout::Layout,
-    membership::{AddedMember, Role},
+    membership::{AddedMember, Identity, Role},
 };
 use evenkeel_config::{Cluster, Component, Secret, Version};
 use evenkeel_pki::{CertificateAuthority, Secrets, SymmetricKey};
@@ -38,6 +38,7 @@ struct Case {
     yaml: &'static str,
     versions: Versions,
     platform: Platform,
+    identity: Identity,
 }
 
 impl Case {
@@ -57,7 +58,7 @@ impl Case {
             pid_limit: 1 << 16,
             containerd: Default::default(),
         };
-        Self { kind, yaml: DEFAULTS, versions: VERSIONS, platform }
+        Self { kind, yaml: DEFAULTS, versions: VERSIONS, platform, identity: identity(NODE) }
     }
 
     fn with_config(kind: Kind, yaml: &'static str) -> Self {
@@ -83,14 +84,15 @@ impl Case {
             config: &config,
             document: if config.nodes.is_empty() { None } else { Some(0) },
             node_id: "node-id",
-            identity: &identity(NODE),
+            identity: &self.identity,
             platform: &self.platform,
             layout: &Layout::new(&paths),
             assets: &assets,
             secrets: if place.role == Role::Controller { Some(&secrets) } else { None },
             place: &place,
             ranges: &ranges,
-            pod_subnet: ranges.first_subnet(),
+            pod_subnet: ranges.first_subnets()[0],
+            secondary_pod_subnet: ranges.first_subnets().get(1).copied(),
             pause_image: "example.com/pause:1",
         };
         let rendered = render(&inputs).unwrap();
@@ -364,6 +366,23 @@ fn older_etcd() {
         let case = Case::with_versions(Kind::FirstController, versions);
         assert_snapshot!(format!("etcd_3_{minor}_{patch}"), case.diff_from(&Case::new(Kind::FirstController)));
     }
+}
+
+#[test]
+fn address_families() {
+    const DUAL_STACK: &str =
+        "network: {podCIDRs: [10.244.0.0/16, 'fd00:244::/56'], serviceCIDRs: [10.96.0.0/12, 'fd00:96::/112']}";
+    const IPV6_ONLY: &str = "network: {podCIDRs: ['fd00:244::/56'], serviceCIDRs: ['fd00:96::/112']}";
+    let ipv4 = Case::new(Kind::FirstController);
+    let address = "2001:db8::1".parse().unwrap();
+
+    let mut dual_stack = Case::with_config(Kind::FirstController, DUAL_STACK);
+    dual_stack.identity.secondary_address = Some(address);
+    assert_snapshot!("dual_stack", dual_stack.diff_from(&ipv4));
+
+    let mut ipv6_only = Case::with_config(Kind::FirstController, IPV6_ONLY);
+    ipv6_only.identity.address = address;
+    assert_snapshot!("ipv6_only", ipv6_only.diff_from(&ipv4));
 }
 
 /// With a registry login, whose place in the file depends on the version.

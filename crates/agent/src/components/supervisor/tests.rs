@@ -135,7 +135,7 @@ fn node() -> NodeState {
     let proposal = Proposal { config: Default::default(), document: None, origins: Default::default(), source: None };
     let key = NodeKey::generate().unwrap();
     let credentials = NodeCredentials { id: "node".into(), key, cluster_id: "cluster".into(), trust: BTreeMap::new() };
-    let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
+    let identity = Identity::new("n1", [192, 0, 2, 1]);
     NodeState::new(credentials, identity, "10.244.0.0/24".parse().unwrap(), Generation::first(proposal, None))
 }
 

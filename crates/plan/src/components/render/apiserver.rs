@@ -1,12 +1,13 @@
 //! kube-apiserver's flags and files.
 
-use std::{net::Ipv4Addr, path::Path};
+use std::path::Path;
 
-use evenkeel_api::{layout, membership::Identity};
+use evenkeel_api::{assets::Binary, layout, membership::Identity};
+use evenkeel_config::{Problem, Version};
 use evenkeel_pki::CertificateAuthority;
 use serde_json::{Value, json};
 
-use super::{ClientEndpoint, Probe, credentials, draft::Draft, etcd};
+use super::{ClientEndpoint, Probe, comma_separated, credentials, draft::Draft, etcd};
 use crate::kubernetes::{identities::KUBELET_CLIENT, objects::NAMESPACE};
 
 /// The keys of `config` that become files, each with the flag that names its file.
@@ -21,9 +22,11 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     let inputs = draft.inputs;
     let layout = draft.inputs.layout;
     draft.reserve_flag("--service-cluster-ip-range", "set network.serviceCIDRs");
-    let address = draft.serves_securely("kube-apiserver", Ipv4Addr::UNSPECIFIED, 6443);
+    // Go listens in both families on either unspecified address, so adding a family changes nothing here.
+    let address = draft.serves_securely("kube-apiserver", inputs.ranges.primary_family().unspecified(), 6443);
     draft.flag("--advertise-address", inputs.identity.address);
-    draft.flag("--service-cluster-ip-range", inputs.ranges.services);
+    draft.flag("--service-cluster-ip-range", comma_separated(&inputs.ranges.flag_service_ranges()));
+    refuse_further_ranges_before_1_33(draft);
     draft.flag("--allow-privileged", true);
     draft.flag("--profiling", false);
     // Without it, open watches hold up every restart for a minute.
@@ -81,6 +84,18 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
         address,
         if draft.out.endpoint(ClientEndpoint::AnyEvents).is_some() { despite_events } else { "/readyz" },
     )
+}
+
+/// They become ServiceCIDR objects, which an older API server does not serve by default.
+fn refuse_further_ranges_before_1_33(draft: &mut Draft) {
+    let inputs = draft.inputs;
+    if let Some(range) = inputs.ranges.further_service_ranges().first()
+        && let Some(version) = inputs.assets.version_of(Binary::KubeApiserver)
+        && version < Version::new(1, 33, 0)
+    {
+        let message = format!("Kubernetes {version} takes one Service range of each family, and {range} is a further one");
+        draft.problem(Problem::new("network.serviceCIDRs", message).hint("add it once the cluster runs 1.33 or later"));
+    }
 }
 
 fn encryption(draft: &Draft) -> Value {

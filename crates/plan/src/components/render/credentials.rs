@@ -104,7 +104,7 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
 }
 
 fn own_names(identity: &Identity) -> BTreeSet<String> {
-    [identity.name.clone(), identity.address.to_string()].into()
+    identity.addresses().iter().map(ToString::to_string).chain([identity.name.clone()]).collect()
 }
 
 fn server_names(identity: &Identity) -> BTreeSet<String> {

@@ -14,11 +14,12 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Component, Overrides, Problem};
 use evenkeel_pki::CertificateAuthority;
+use ipnet::Ipv6Net;
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 
 use super::{
-    ClientEndpoint, Inputs, Probe, ProcessSpec, Rendered, Setting, credentials,
+    ClientEndpoint, Inputs, Probe, ProcessSpec, Rendered, Setting, comma_separated, credentials,
     overrides::{layers_of, merge, scalar},
 };
 use crate::host::checks::Port;
@@ -225,7 +226,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Gives a Kubernetes server its certificate and its address.
-    pub fn serves_securely(&mut self, name: &'static str, bind: Ipv4Addr, port: u16) -> SocketAddr {
+    pub fn serves_securely(&mut self, name: &'static str, bind: IpAddr, port: u16) -> SocketAddr {
         self.flag("--bind-address", bind);
         self.flag("--secure-port", port);
         self.path_flag("--tls-cert-file", credentials::certificate(self.inputs.layout, name));
@@ -237,7 +238,7 @@ impl<'a> Draft<'a> {
         self.flag("--requestheader-username-headers", "X-Remote-User");
         self.flag("--requestheader-group-headers", "X-Remote-Group");
         self.flag("--requestheader-extra-headers-prefix", "X-Remote-Extra-");
-        let bind = self.setting("--bind-address", None, IpAddr::V4(bind), "an IP address");
+        let bind = self.setting("--bind-address", None, bind, "an IP address");
         let port = self.setting("--secure-port", None, port, "a port");
         if self.component == Component::KubeApiserver {
             self.opens(ClientEndpoint::Api, (bind, port).into());
@@ -377,13 +378,23 @@ fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, component: Co
     let identity = inputs.identity;
     let ranges = inputs.ranges;
     let domain = &inputs.config.cluster.network.cluster_domain;
-    let ours = format!("{},{},{},{},.svc,.{domain}", identity.address, identity.name, ranges.pods, ranges.services);
+    let addresses = comma_separated(&identity.addresses());
+    let networks = comma_separated(&[ranges.pod_ranges(), ranges.services.clone()].concat());
+    let ours = format!("{addresses},{},{networks},.svc,.{domain}", identity.name);
     // These two dial other nodes. A list of those would restart them at each join.
     let nodes = match component {
-        _ if component.is_etcd() => Some("*"),
-        Component::KubeApiserver => Some("10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10"),
+        _ if component.is_etcd() => Some("*".into()),
+        Component::KubeApiserver => Some(private_ranges(identity.address)),
         _ => None,
     };
-    let all = given.chain([ours]).chain(nodes.map(String::from)).collect::<Vec<_>>().join(",");
+    let all = given.chain([ours]).chain(nodes).collect::<Vec<_>>().join(",");
     env.insert("NO_PROXY".into(), all);
+}
+
+/// Where the other nodes most likely are. IPv6 hosts often have global addresses, of which a site gets a /48.
+fn private_ranges(own: IpAddr) -> String {
+    match own {
+        IpAddr::V4(_) => "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10".into(),
+        IpAddr::V6(own) => format!("fc00::/7,{}", Ipv6Net::new_assert(own, 48).trunc()),
+    }
 }

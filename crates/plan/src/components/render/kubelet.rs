@@ -6,7 +6,7 @@ use evenkeel_api::{eviction::eviction_threshold, layout};
 use evenkeel_pki::CertificateAuthority;
 use serde_json::{Value, json};
 
-use super::{ClientEndpoint, Inputs, Probe, credentials, draft::Draft, host, reservations};
+use super::{ClientEndpoint, Inputs, Probe, comma_separated, credentials, draft::Draft, host, reservations};
 use crate::{kubernetes::node_object, network::dns_relay};
 
 /// The default is under /usr, which can be read-only.
@@ -26,16 +26,20 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.reserve_flag("--cgroup-driver", one_driver);
     draft.reserve_key("/cgroupDriver", one_driver);
     draft.flag("--hostname-override", &inputs.identity.name);
-    draft.flag("--node-ip", inputs.identity.address);
+    draft.flag("--node-ip", comma_separated(&inputs.node_ips()));
     let kubeconfig = draft.kubeconfig();
     draft.path_flag("--kubeconfig", kubeconfig);
 
     let mut defaults = defaults(inputs);
     let relayed_by = dns_relay::is_possible(&inputs.config.cluster).then(|| inputs.ranges.dns_service());
-    if let Some(text) = inputs.platform.dns_settings.for_kubelet(relayed_by) {
+    if let Some(text) = inputs.platform.dns_settings.for_kubelet(&inputs.config.cluster.network, relayed_by) {
         let path = inputs.layout.rendered().join("resolv.conf");
         defaults["resolvConf"] = path.to_string_lossy().into();
         draft.out.private_file(path, text);
+    }
+    let any_address = inputs.ranges.primary_family().unspecified();
+    if any_address.is_ipv6() {
+        defaults["address"] = json!(any_address);
     }
     reservations::add(draft, &mut defaults);
     let mut config = draft.merged(defaults, None);
@@ -55,7 +59,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
         draft.problem(problem);
     }
 
-    let bind = draft.setting("--address", Some("/address"), IpAddr::V4(Ipv4Addr::UNSPECIFIED), "an IP address");
+    let bind = draft.setting("--address", Some("/address"), any_address, "an IP address");
     let port = draft.setting("--port", Some("/port"), 10250, "a port");
     draft.listens((bind, port).into(), "--port");
     draft.opens(ClientEndpoint::Kubelet, (bind, port).into());

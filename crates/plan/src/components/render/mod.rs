@@ -20,7 +20,8 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    fmt::Display,
+    net::{IpAddr, SocketAddr},
     path::PathBuf,
 };
 
@@ -34,9 +35,9 @@ use evenkeel_api::{
     membership::{ControlPlane, Endpoints, Identity, Role},
     node_state::NodeState,
 };
-use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Version};
+use evenkeel_config::{Cluster, Component, Config, EtcdCluster, IpFamily, Node, Problem, Version};
 use evenkeel_pki::{CertificateAuthority, CertificateSpec, Secrets};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 pub(crate) use self::overrides::layers_of;
 pub use self::{
@@ -62,7 +63,9 @@ pub struct Inputs<'a> {
     pub secrets: Option<&'a Secrets>,
     pub place: &'a ClusterContext,
     pub ranges: &'a Ranges,
-    pub pod_subnet: Ipv4Net,
+    pub pod_subnet: IpNet,
+    /// A node of a cluster that is gaining a family has none until it has registered again.
+    pub secondary_pod_subnet: Option<IpNet>,
     pub pause_image: &'a str,
 }
 
@@ -86,6 +89,11 @@ pub struct ClusterContext {
 }
 
 impl Inputs<'_> {
+    /// The primary family's first.
+    pub fn pod_subnets(&self) -> Vec<IpNet> {
+        [self.pod_subnet].into_iter().chain(self.secondary_pod_subnet).collect()
+    }
+
     /// Every certificate of the CA that is to be trusted, in PEM.
     pub fn trusted(&self, ca: CertificateAuthority) -> Result<String, evenkeel_pki::Error> {
         let missing = || evenkeel_pki::Error::Missing(ca.file_stem());
@@ -93,6 +101,19 @@ impl Inputs<'_> {
             Some(secrets) => secrets.trusted(ca),
             None => self.place.trust.get(&ca).cloned().ok_or_else(missing),
         }
+    }
+
+    /// The pod ranges in which this node has a subnet. While a family is added, the config is ahead of the node.
+    fn own_pod_ranges(&self) -> Vec<IpNet> {
+        let families = self.pod_subnets().into_iter().map(IpFamily::of_range);
+        families.filter_map(|family| self.ranges.pod_range(family)).collect()
+    }
+
+    /// The Node's addresses: one for each family in which it has a pod subnet.
+    fn node_ips(&self) -> Vec<IpAddr> {
+        let families = Vec::from_iter(self.own_pod_ranges().into_iter().map(IpFamily::of_range));
+        let secondary = self.identity.secondary_address.filter(|address| families.contains(&IpFamily::of(*address)));
+        [self.identity.address].into_iter().chain(secondary).collect()
     }
 
     fn node(&self) -> Option<&Node> {
@@ -329,6 +350,11 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     }
     problems.extend(shared_ports(&out));
     if problems.is_empty() { Ok(out) } else { Err(distinct(problems)) }
+}
+
+/// A list, as the components' flags take it.
+fn comma_separated(items: &[impl Display]) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(",")
 }
 
 /// Removes duplicates. One mistake is found again for each member, address and node that it affects.

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use evenkeel_api::{
@@ -12,7 +12,7 @@ use evenkeel_api::{
     membership::{Identity, Role},
     node_state::generations::Generation,
 };
-use evenkeel_config::{Component, Config, Node, NodeRole, PLACEHOLDER, Problem, Secret, Sha256, Version};
+use evenkeel_config::{Component, Config, IpFamily, Node, NodeRole, PLACEHOLDER, Problem, Secret, Sha256, Version};
 use evenkeel_pki::{CertificateAuthority, Error, Secrets};
 
 use super::{ClusterContext, Inputs, Rendered, distinct, render, reserved_paths};
@@ -49,8 +49,12 @@ pub fn try_render(config: &Config) -> Vec<Problem> {
     let blank = Node::default();
     let on_node = |document: Option<usize>| {
         let node = document.map_or(&blank, |index| &config.nodes[index]);
-        let address = if let Some(IpAddr::V4(address)) = node.address { address } else { Ipv4Addr::new(192, 0, 2, 1) };
-        let identity = Identity { name: node.name.clone().unwrap_or("node".into()), address };
+        let network = &config.cluster.network;
+        let identity = Identity {
+            name: node.name.clone().unwrap_or("node".into()),
+            address: node.address.unwrap_or(placeholder_address(network.primary_family())),
+            secondary_address: node.secondary_address.or(network.secondary_family().map(placeholder_address)),
+        };
         preview(config, document, &identity, node.role.map_or(Role::Controller, Role::from)).err()
     };
     // The cluster's own settings need a controller, which none of the documents may be.
@@ -62,6 +66,14 @@ pub fn try_render(config: &Config) -> Vec<Problem> {
     let on_nodes = documents.into_iter().filter_map(on_node);
     let of_add_ons = built_in::problems(&config.cluster);
     distinct(on_nodes.flatten().chain(of_add_ons).chain(reserved_paths::problems(config)))
+}
+
+/// An address that is reserved for documentation.
+pub fn placeholder_address(family: IpFamily) -> IpAddr {
+    match family {
+        IpFamily::V4 => Ipv4Addr::new(192, 0, 2, 1).into(),
+        IpFamily::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1).into(),
+    }
 }
 
 fn problems(error: Error) -> Vec<Problem> {
@@ -99,6 +111,7 @@ pub(super) fn with_placeholders<T>(
     if cluster.etcd.auxiliaries_until.is_some() {
         local_members.extend(Component::AUXILIARIES.map(|member| (member, LocalMember::default())));
     }
+    let subnets = ranges.first_subnets();
     Ok(work(&Inputs {
         config: side.config,
         document: side.document,
@@ -133,7 +146,8 @@ pub(super) fn with_placeholders<T>(
             others: Vec::new(),
             reserves_memory: true,
         },
-        pod_subnet: ranges.first_subnet(),
+        pod_subnet: subnets[0],
+        secondary_pod_subnet: subnets.get(1).copied(),
         ranges: &ranges,
         pause_image: "pause",
     }))

@@ -77,7 +77,8 @@ pub fn service(membership: &Membership, cluster: &Cluster, name: DatastoreName) 
     let own_name = service_name(name);
     let ports = json!([{"name": "client", "protocol": "TCP", "port": port}]);
     let labels = json!({"kubernetes.io/service-name": own_name, "endpointslice.kubernetes.io/managed-by": "evenkeel"});
-    let slice = json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": endpoints, "ports": ports});
+    let family = cluster.network.primary_family();
+    let slice = json!({"metadata": {"labels": labels}, "addressType": family, "endpoints": endpoints, "ports": ports});
     let service = json!({"spec": {"clusterIP": address, "ports": ports}});
     Some([object(SERVICE, &own_name, name, service), object(SLICE, &own_name, name, slice)])
 }

@@ -115,6 +115,8 @@ fn hosts_toml(inputs: &Inputs, release: Version, host: &str, registry: &Registry
     }
 
     let mut text = format!("server = {}\n{}", toml::Value::from(server_url), server.lines());
+    // containerd 1 cannot read an IPv6 address's brackets in a table's header, and 2 sees only tables that have one.
+    let has_headers = release.major >= 2 || mirrors.iter().all(|(url, _)| !url.contains('['));
     let mut written = BTreeSet::new();
     for (url, mut endpoint) in mirrors {
         if !written.insert(url.clone()) {
@@ -126,7 +128,17 @@ fn hosts_toml(inputs: &Inputs, release: Version, host: &str, registry: &Registry
             header.retain(|name, _| !name.eq_ignore_ascii_case("authorization"));
             header.insert("Authorization".into(), login.into());
         }
-        let _ = write!(text, "\n[host.{}]\n{}", toml::Value::from(url), endpoint.lines());
+        let table = format!("host.{}", toml::Value::from(url));
+        if has_headers {
+            let _ = write!(text, "\n[{table}]\n{}", endpoint.lines());
+        } else {
+            // Without a key there would be no table. These are the default.
+            endpoint.capabilities.get_or_insert_with(|| ["pull", "resolve", "push"].map(String::from).into());
+            text.push('\n');
+            for line in endpoint.lines().lines() {
+                let _ = writeln!(text, "{table}.{line}");
+            }
+        }
     }
     // containerd 1.6 refuses a file that has no such table.
     if written.is_empty() {
@@ -224,7 +236,7 @@ struct Hosts {
 impl Hosts {
     /// From the directory that containerd would choose there. The error is a warning.
     fn in_certs_d(inputs: &Inputs, host: &str) -> Result<Self, String> {
-        let without_colon = host.split_once(':').map(|(name, port)| format!("{name}_{port}_"));
+        let without_colon = host.rsplit_once(':').map(|(name, port)| format!("{name}_{port}_"));
         let mut names = without_colon.as_deref().into_iter().chain([host, "_default"]);
         let Some((name, found)) = names.find_map(|name| inputs.platform.containerd.registries.get_key_value(name))
         else {

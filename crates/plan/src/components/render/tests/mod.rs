@@ -1,3 +1,4 @@
+mod dual_stack;
 mod etcd;
 mod kube_proxy;
 
@@ -17,7 +18,7 @@ fn with_placeholders<T>(config: &Config, role: Role, work: impl FnOnce(&Inputs) 
 }
 
 fn identity() -> Identity {
-    Identity { name: "n1".into(), address: Ipv4Addr::new(192, 0, 2, 10) }
+    Identity::new("n1", Ipv4Addr::new(192, 0, 2, 10))
 }
 
 fn config(yaml: &str) -> Config {
