@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
-    net::Ipv4Addr,
+    net::IpAddr,
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -11,9 +11,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use evenkeel_api::layout::{CNI_BIN, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, LOGS, Layout};
+use evenkeel_config::Network;
 use evenkeel_plan::{
     host::{
-        facts::{Facts, Holder, KernelFeature, Listener, Mount},
+        facts::{Facts, Holder, Ipv6Support, KernelFeature, Listener, Mount},
         platform::Platform,
     },
     network::ruleset,
@@ -65,9 +66,10 @@ fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
         kernel_release,
         cgroups: cgroups::survey(&mounts),
         memory_bytes: memory_bytes()?,
+        ipv6: ipv6_support(),
         routes: netlink::routes(&interfaces)?,
         interfaces,
-        resolvers: resolver::conf_for_pods().1.pod_resolvers(),
+        resolvers: resolver::pod_resolver_candidates(),
         names_resolver: !resolver::of_host().is_empty(),
         listeners: foreign_listeners(layouts)?,
         udp_sockets: sockets::udp_sockets()?,
@@ -90,10 +92,18 @@ fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
     })
 }
 
-/// The interfaces and the routes alone, which is quick.
+/// The interfaces, the routes and the state of IPv6 alone, which is quick.
 pub fn addresses() -> Result<Facts> {
     let interfaces = netlink::interfaces()?;
-    Ok(Facts { routes: netlink::routes(&interfaces)?, interfaces, ..Facts::default() })
+    Ok(Facts { routes: netlink::routes(&interfaces)?, interfaces, ipv6: ipv6_support(), ..Facts::default() })
+}
+
+fn ipv6_support() -> Ipv6Support {
+    match procfs::sysctl("net.ipv6.conf.all.disable_ipv6").as_deref() {
+        None => Ipv6Support::Absent,
+        Some("0") => Ipv6Support::Enabled,
+        Some(_) => Ipv6Support::DisabledBySysctl,
+    }
 }
 
 pub(crate) fn named(name: &str) -> impl Iterator<Item = Holder> {
@@ -122,11 +132,11 @@ fn foreign_listeners(layouts: &[Layout]) -> Result<Vec<Listener>> {
     Ok(sockets::listeners()?.into_iter().filter(|listener| listener.holder.as_ref().is_none_or(foreign)).collect())
 }
 
-pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
+pub fn platform(layout: &Layout, address: IpAddr, network: &Network) -> Result<Platform> {
     let interfaces = netlink::interfaces()?;
     let interface = interfaces.iter().find(|interface| interface.addresses.iter().any(|own| own.addr() == address));
     let addressed = interfaces.iter().filter(|link| !link.addresses.is_empty());
-    let (resolv_conf, dns_settings) = resolver::conf_for_pods();
+    let (resolv_conf, dns_settings) = resolver::conf_for_pods(network);
     Ok(Platform {
         systemd: systemd_is_init(),
         can_lower_oom_score: is_capable(CapabilitySet::SYS_RESOURCE) && !in_user_namespace(),
@@ -135,7 +145,7 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         owns_conntrack: ["/proc/sys/net/core/netdev_max_backlog", "/sys/module"]
             .iter()
             .all(|path| access(*path, Access::WRITE_OK).is_ok()),
-        resolvers: dns_settings.pod_resolvers(),
+        resolvers: dns_settings.pod_resolvers(network),
         dns_settings,
         resolv_conf: resolv_conf.exists().then_some(resolv_conf),
         mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,

@@ -10,7 +10,10 @@ use axum::{
     body::Bytes,
     http::{Method, Request, Response, StatusCode, header},
 };
-use evenkeel_api::{diagnosis::Diagnosis, node_api::Code};
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    node_api::{self, Code},
+};
 use evenkeel_config::Sha256;
 use evenkeel_pki::NodeKey;
 use http_body_util::{BodyExt, Full, Limited};
@@ -193,6 +196,8 @@ impl Call<'_> {
     fn another_may_answer(&self, error: &Error) -> bool {
         match error.code() {
             None | Some(Code::Unavailable) => true,
+            // A controller that runs an earlier evenkeel lacks this route.
+            Some(Code::NotFound) if self.path == node_api::NETWORK_POLICIES => true,
             Some(code) => code == Code::NotFound && self.offset.is_some(),
         }
     }

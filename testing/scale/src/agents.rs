@@ -87,7 +87,7 @@ impl Agents {
         let key = NodeKey::generate()?;
         let id = random_id()?;
         let address = place.address();
-        let identity = Identity { name: place.name(), address };
+        let identity = Identity::new(place.name(), address);
         let at = |port| SocketAddr::from((address, port));
         let endpoints = Endpoints { node_api: at(NODE_API), kubelet: at(10250), control_plane: None };
         let profile = Profile { endpoints, labels: BTreeMap::new(), taints: Vec::new(), resolvers: Vec::new() };
@@ -98,7 +98,7 @@ impl Agents {
         let mut node = NodeObject(controllers);
 
         let offer_request =
-            OfferRequest { token_secret: token_secret.clone(), name: place.name(), addresses: vec![address.into()] };
+            OfferRequest { token_secret: token_secret.clone(), name: place.name(), addresses: vec![address] };
         let offer: Offer = client.post(node_api::OFFER, &offer_request).await?;
         let generation = Some(offer.generation);
         let certificate_specs = worker_certificates(&id, &identity, Duration::ZERO);
@@ -109,8 +109,9 @@ impl Agents {
         let mut listener = listener::Listener::new(self.published_status.subscribe(), Default::default());
         insist(&mut listener, &Some(listener::Input { address: at(NODE_API), key, signer: None }), &counts).await?;
         let entry = (profile.clone(), false);
+        let subnets = membership_view.me.pod_subnets();
         let look =
-            evenkeel_agent::kubernetes::node_object::Input { registration: Default::default(), entry, kubelet: None };
+            evenkeel_agent::kubernetes::node_object::Input { registration: Default::default(), entry, subnets, kubelet: None };
         insist(&mut node, &look, &counts).await?;
         let public_keys = certificate_specs.into_iter().map(|(name, _)| Ok((name, key_for_signing("")?.1)));
         let public_keys = public_keys.collect::<Result<BTreeMap<_, _>>>()?;

@@ -1,10 +1,10 @@
 //! The names and addresses of the nodes that are no lab hosts.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use evenkeel_config::Vxlan;
 use evenkeel_plan::{host::mac::Mac, network::overlay::Overlay};
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 
 /// Room for 16,384 nodes.
 pub const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 128, 0, 0), 10);
@@ -44,20 +44,20 @@ impl Place {
         format!("{}-{}", ["agent", "host", "object"][self.kind as usize], self.number)
     }
 
-    pub fn address(self) -> Ipv4Addr {
+    pub fn address(self) -> IpAddr {
         let [high, low] = self.number.to_be_bytes();
-        Ipv4Addr::new(10, 80 + self.kind as u8, high, low)
+        [10, 80 + self.kind as u8, high, low].into()
     }
 
     /// Far above those that the controller hands out, which begin at the range's start.
-    pub fn subnet(self) -> Ipv4Net {
+    pub fn subnet(self) -> IpNet {
         let index = 4096 * self.kind as u32 + u32::from(self.number);
-        Ipv4Net::new_assert(Ipv4Addr::from_bits(PODS.network().to_bits() + (index << 8)), 24)
+        Ipv4Net::new_assert(Ipv4Addr::from_bits(PODS.network().to_bits() + (index << 8)), 24).into()
     }
 
-    pub fn overlay(self, subnet: Ipv4Net) -> Overlay {
+    pub fn overlay(self, subnet: IpNet) -> Overlay {
         let mac = Mac::of(&self.name(), subnet);
         let node_address = self.address();
-        Overlay { vxlan: Vxlan::default(), pods: PODS, subnet, mac, node_address, interface: None }
+        Overlay { vxlan: Vxlan::default(), pods: vec![PODS.into()], subnet, secondary_subnet: None, mac, node_address, interface: None }
     }
 }

@@ -1,6 +1,6 @@
 //! The machines, the network between them, and the clock.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use evenkeel_api::{etcd::Sockets, membership::Member};
 use evenkeel_config::Component;
@@ -56,12 +56,13 @@ pub fn name(host: usize) -> &'static str {
     ["a", "b", "c", "d", "e"][host]
 }
 
-pub fn address(host: usize) -> Ipv4Addr {
-    Ipv4Addr::new(192, 0, 2, host as u8 + 1)
+pub fn address(host: usize) -> IpAddr {
+    [192, 0, 2, host as u8 + 1].into()
 }
 
 pub fn of(member: &Member) -> usize {
-    usize::from(member.identity.address.octets()[3]) - 1
+    let IpAddr::V4(address) = member.identity.address else { unreachable!("simulated hosts have IPv4 addresses") };
+    usize::from(address.octets()[3]) - 1
 }
 
 pub fn sockets(host: usize, component: Component) -> Sockets {

@@ -67,7 +67,7 @@ impl Supervised {
 impl Node {
     fn new(host: usize, number: u8, config: &Config) -> Self {
         let id = format!("n{number}");
-        let identity = Identity { name: hosts::name(host).into(), address: hosts::address(host) };
+        let identity = Identity::new(hosts::name(host), hosts::address(host));
         let credentials = NodeCredentials { id, key: KEY.clone(), cluster_id: String::new(), trust: [].into() };
         let proposal = Proposal { config: config.clone(), document: None, origins: Default::default(), source: None };
         let mut state = NodeState::new(credentials, identity, Default::default(), Generation::first(proposal, None));
@@ -101,6 +101,7 @@ impl Node {
             key: self.key,
             phase,
             pod_subnet: self.state.pod_subnet,
+            secondary_pod_subnet: None,
             profile: Profile { endpoints, labels: [].into(), taints: Vec::new(), resolvers: Vec::new() },
             admitted_at,
             token: phase.is_joining().then(String::new),

@@ -35,6 +35,7 @@ use crate::{
         node_watch::NodeSubscription,
     },
     etcd::members::{agent_probe::AgentProbe, survey::Survey},
+    rollout::registration,
     runtime::leader::{IDLE_FOR, RETRY_AFTER, note_wait},
     unix_time,
 };
@@ -123,7 +124,11 @@ impl Attempt {
     ) -> Result<Option<String>> {
         let client = cluster_store.clients().get()?.kube.clone();
         match self.action {
-            NodeAction::Uncordon => uncordon(&client, &member.identity.name).await.map(|()| None),
+            NodeAction::Uncordon => {
+                uncordon(&client, &member.identity.name).await?;
+                registration::replace_pods(&client, member, &mut self.initial_pods, self.began.elapsed()).await
+            }
+            NodeAction::RegisterAgain => registration::register_again(cluster_store, &client, &member.id).await,
             NodeAction::ShutOut => expulsion::round(cluster_store, &client, member, self.began.elapsed()).await,
             NodeAction::DrainToMaintain | NodeAction::DrainToChange => self.drain(cluster_store, &client, member).await,
             NodeAction::DrainToLeave => match self.drain(cluster_store, &client, member).await? {
@@ -151,13 +156,15 @@ impl Attempt {
         if let Some(node) = &node {
             merge(client, "Node", &node.metadata, drain::cordon(node)).await?;
         }
-        let (pods, dns_pods) = tokio::try_join!(pods_on_as(client, name), dns_pods(client))?;
+        let (mut pods, dns_pods): (Vec<Pod>, _) = tokio::try_join!(pods_on_as(client, name), dns_pods(client))?;
+        let initial_pods = self.initial_pods.get_or_insert_with(|| pods.clone());
+        let spared = registration::spare_pods(client, member, &mut pods, self.began.elapsed()).await?;
         let observed = ObservedDrain {
             node: name,
             node_is_ready: node.is_some_and(|node| node.is_ready()),
             agent_is_silent: self.agent_probe.as_ref().and_then(AgentProbe::silence) >= Some(DEAD_AFTER),
             pods: &pods,
-            initial_pods: self.initial_pods.get_or_insert_with(|| pods.clone()),
+            initial_pods,
             dns_pods: &dns_pods,
             elapsed: self.began.elapsed(),
         };
@@ -175,7 +182,7 @@ impl Attempt {
         }
         let evictions: Vec<_> = round.evict.iter().map(|pod| evict(client, &pod.metadata)).collect();
         let refusals: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
-        Ok(refusals.into_iter().flatten().next().or(round.waiting))
+        Ok(refusals.into_iter().flatten().next().or(round.waiting).or(spared))
     }
 }
 

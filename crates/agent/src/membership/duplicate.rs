@@ -1,7 +1,7 @@
 //! Finds out whether another host runs this node, before the node moves to a new address.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
@@ -18,7 +18,7 @@ pub struct Input {
     pub key: NodeKey,
     pub place: SocketAddr,
     /// The address that the host asks from. A probe from before it had one proves nothing.
-    pub from: Ipv4Addr,
+    pub from: IpAddr,
 }
 
 impl Reconciler for FindOriginal {

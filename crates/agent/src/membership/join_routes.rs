@@ -22,7 +22,7 @@ use evenkeel_plan::{
 };
 use evenkeel_transport::{Refuse, reach};
 use futures::future::{OptionFuture, join, join_all};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use tracing::info;
 
 use crate::{
@@ -32,8 +32,8 @@ use crate::{
     unix_time,
 };
 
-/// Every Node by its name, with its pod subnet.
-pub type NodeObjects = Arc<BTreeMap<String, Option<Ipv4Net>>>;
+/// Every Node by its name, with its pod subnets.
+pub type NodeObjects = Arc<BTreeMap<String, Vec<IpNet>>>;
 
 pub async fn offer(request: Authenticated, body: Body) -> Answer<Offer> {
     let mut offer_request: OfferRequest = body.read()?;
@@ -42,7 +42,7 @@ pub async fn offer(request: Authenticated, body: Body) -> Answer<Offer> {
         Some(member) => {
             authorization::is_staying(member)?;
             offer_request.name = member.identity.name.clone();
-            offer_request.addresses = vec![member.identity.address.into()];
+            offer_request.addresses = member.identity.addresses();
             member.role
         }
         None => role_of(&request, &offer_request.token_secret)?,
@@ -116,7 +116,7 @@ pub async fn join_cluster(
         if cluster_store.commit(&request.snapshot, &membership).await? {
             let identity = &application.identity;
             let token = &application.token_secret.id;
-            info!("admitted {} at {} as a {role}, with the token {token}", identity.name, identity.address);
+            info!("admitted {} at {} as a {role}, with the token {token}", identity.name, identity.addresses_text());
         }
     }
 }
@@ -139,7 +139,7 @@ async fn node_objects(state: &RouteState, request: &Authenticated) -> Result<Nod
     settled(request).await?;
     let list = async |_| {
         let client = request.cluster_store.clients().get()?.kube.clone();
-        Ok(Arc::new(node_list::by_name(&client, node_object::pod_subnet).await?))
+        Ok(Arc::new(node_list::by_name(&client, node_object::pod_subnets).await?))
     };
     state.node_objects.get(list).await
 }

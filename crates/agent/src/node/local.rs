@@ -23,19 +23,20 @@ use evenkeel_api::{
     status::Progress,
 };
 use evenkeel_assets::{Store, images::PAUSE};
-use evenkeel_config::Component;
+use evenkeel_config::{Component, Problem};
 use evenkeel_host::facts;
 use evenkeel_pki::{CertificateAuthority, Secrets};
 use evenkeel_plan::{
     certificates::{self, renewal},
     components::render::{self, ClientEndpoint, Inputs, ProcessSpec, Rendered, credentials},
     etcd::{self, data_directory::Preparation, local_members},
-    host::platform::Platform,
+    host::{facts::Facts, platform::Platform},
     membership::join_state,
     network::ranges::Ranges,
     node::{
         address_change::{self, Cause},
         repairs::{Placed, Repair},
+        secondary_address,
     },
 };
 use tokio::sync::watch;
@@ -326,7 +327,9 @@ impl Local {
         if self.update(|_| ())? | self.refresh_secrets()? {
             repairs::report(Repair::File, "restored a stored file from its other copy".into());
         }
-        self.follow_address()?;
+        let addresses = facts::addresses()?;
+        self.follow_address(&addresses)?;
+        self.follow_secondary_address(&addresses)?;
         // Once the operator has deleted its data too, the name is free for a new datastore.
         let gone = local_members::dropped_datastores(&self.node)
             .find(|member| data_directory::found(&self.layout, *member).is_ok_and(|found| !found.log));
@@ -353,12 +356,12 @@ impl Local {
             return Ok(());
         }
         let Some((generation, assets)) = self.node.generations.runnable() else { return Ok(()) };
-        let mut platform = facts::platform(&self.layout, self.node.identity.address)?;
+        let mut platform = facts::platform(&self.layout, self.node.identity.address, &generation.config.cluster.network)?;
         // No file is written in maintenance, so containerd would restart for a drop-in and not get it.
         if let Some(applied) = self.applied.as_ref().filter(|_| self.node.cluster.is_in_maintenance()) {
             platform.containerd = applied.platform.containerd.clone();
         }
-        let refuse = |problems: Vec<evenkeel_config::Problem>| {
+        let refuse = |problems: Vec<Problem>| {
             let details =
                 problems.into_iter().map(|problem| problem.located(&generation.origins).to_string()).collect();
             Fault::Permanent(Diagnosis { details, ..Diagnosis::new("the stored config cannot be rendered") })
@@ -376,6 +379,7 @@ impl Local {
             place: &render::place(&self.node),
             ranges: &ranges,
             pod_subnet: self.node.pod_subnet,
+            secondary_pod_subnet: self.node.secondary_pod_subnet,
             pause_image: PAUSE,
         };
         let rendered = render::render(&inputs).map_err(refuse)?;
@@ -414,20 +418,19 @@ impl Local {
             has_certificates_to_renew: issued
                 .values()
                 .any(|certificate| renewal::is_marked_for_renewal(certificate, &self.node.certificates_to_renew)),
-            warnings: expiring.chain(managed_files.iter().flatten().cloned()).chain(rendered.warnings).collect(),
+            warnings: expiring.chain(managed_files.iter().flatten().cloned()).chain(rendered.warnings).chain(secondary_address::warning(&self.node, &addresses)).collect(),
             local_members: self.node.etcd.local_members.clone(),
         });
         // Only now, so that a file that cannot be written keeps no component from starting.
         managed_files.map(drop)
     }
 
-    fn follow_address(&mut self) -> Result<(), Fault> {
-        let facts = facts::addresses()?;
-        if let Some(due) = self.address.poll(&self.node, &facts) {
+    fn follow_address(&mut self, facts: &Facts) -> Result<(), Fault> {
+        if let Some(due) = self.address.poll(&self.node, facts) {
             let from = self.node.identity.address;
             // A command may have changed the node meanwhile.
             self.update(|node| {
-                if address_change::next_move(node, &facts) == Some(due) {
+                if address_change::next_move(node, facts) == Some(due) {
                     due.apply(node);
                 }
             })?;
@@ -438,17 +441,34 @@ impl Local {
                 _ => info!("{message}"),
             }
             // So that the address no longer counts as missing.
-            self.address.poll(&self.node, &facts);
+            self.address.poll(&self.node, facts);
         }
-        let noted = |node: &NodeState| address_change::noted(node, &facts, unix_time());
+        let noted = |node: &NodeState| address_change::noted(node, facts, unix_time());
         if noted(&self.node) != (self.node.interface.clone(), self.node.addresses.clone()) {
             self.update(|node| (node.interface, node.addresses) = noted(node))?;
         }
-        if let Some(Err(problem)) = address_change::configured(&self.node, &facts) {
-            let details = vec![problem.located(&self.node.generations.desired.origins).to_string()];
-            return Err(Fault::Permanent(Diagnosis { details, ..Diagnosis::new("the config does not fit this host") }));
+        if let Some(Err(problem)) = address_change::configured(&self.node, facts) {
+            return Err(self.misfit(problem));
         }
         Ok(())
+    }
+
+    fn follow_secondary_address(&mut self, facts: &Facts) -> Result<(), Fault> {
+        let due = self.address.poll_secondary(&self.node, facts).map_err(|problem| self.misfit(problem))?;
+        let Some(due) = due else { return Ok(()) };
+        // A command may have changed the node meanwhile.
+        self.update(|node| {
+            if secondary_address::next_change(node, facts) == Ok(Some(due)) {
+                node.identity.secondary_address = due.to;
+            }
+        })?;
+        info!("the node is now at {}", self.node.identity.addresses_text());
+        Ok(())
+    }
+
+    fn misfit(&self, problem: Problem) -> Fault {
+        let details = vec![problem.located(&self.node.generations.desired.origins).to_string()];
+        Fault::Permanent(Diagnosis { details, ..Diagnosis::new("the config does not fit this host") })
     }
 
     /// Returns whether it had to restore one of the secrets' two files.

@@ -1,7 +1,8 @@
 //! `evenkeel join`: checks the host and the cluster, stores the node, and waits until the agent has made it a member.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    io,
+    net::SocketAddr,
     path::PathBuf,
     process::ExitCode,
     time::Duration,
@@ -143,7 +144,7 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let mut cluster = JoinClient {
         client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?,
         timeout,
-        if_unreachable: join::dials_itself(&token.controllers, &facts),
+        if_unreachable: join::dials_itself(&token.controllers, &facts).or_else(|| join::lacks_family_of(&token.controllers, &facts)),
         diversion: routes_to(&token.controllers).find_map(|route| join::diversion(&route)),
     };
     let token_secret = token_secret(token);
@@ -160,7 +161,7 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
     let prepare = |address| setup::prepare_at(address, proposal.clone(), None, offer.role);
     identity::mark_floating(&mut facts, &offer.config.cluster);
-    let default = identity::default_address(&facts);
+    let default = identity::default_address(&facts, offer.config.cluster.network.primary_family());
     let fallback =
         routes_to(&join::known_addresses(&offer)).find_map(|route| join::address_towards(&route, default, &facts));
     let mut prepared = prepare(if default.is_none() { fallback } else { None })?;
@@ -215,10 +216,7 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
 }
 
 fn routes_to(controllers: &[SocketAddr]) -> impl Iterator<Item = Lookup> {
-    controllers.iter().filter_map(|controller| match controller.ip() {
-        IpAddr::V4(address) => netlink::routing::route_to(address).ok()?,
-        IpAddr::V6(_) => None,
-    })
+    controllers.iter().filter_map(|controller| netlink::routing::route_to(controller.ip()).ok()?)
 }
 
 /// The cluster's config, with the operator's Node document if there is one.
@@ -236,7 +234,7 @@ fn token_secret(token: &Token) -> TokenSecret {
 fn offer_request(token_secret: TokenSecret) -> anyhow::Result<OfferRequest> {
     let facts = facts::gather(&state::locate()?)?;
     let addresses = facts.interfaces.iter().flat_map(|interface| &interface.addresses).map(|own| own.addr());
-    let addresses = addresses.filter(|address| !address.is_loopback()).map(Into::into).collect();
+    let addresses = addresses.filter(|address| !address.is_loopback()).collect();
     Ok(OfferRequest { token_secret, name: host::facts::host_name(&facts), addresses })
 }
 
@@ -294,10 +292,18 @@ impl JoinClient {
 }
 
 async fn try_ports(offer: &Offer, has_managed_firewall: impl AsyncFn(SocketAddr) -> bool) -> Vec<Finding> {
-    let attempt =
-        async |(what, address)| (what, address, reach::connects(address).await.map_err(|error| format!("{error:#}")));
     let each = offer.controllers.iter().map(async |controller| {
-        let mut attempts = join_all(join::endpoints(controller, offer.role).into_iter().map(attempt)).await;
+        let attempt = async |(what, address): (&'static str, SocketAddr)| {
+            let connected = reach::connects(address).await;
+            let cause = connected.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>());
+            let is_refused = cause.is_some_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused);
+            if is_refused && join::is_etcd_port(controller, address) {
+                return None;
+            }
+            Some((what, address, connected.map_err(|error| format!("{error:#}"))))
+        };
+        let attempts = join_all(join::endpoints(controller, offer.role).into_iter().map(attempt)).await;
+        let mut attempts: Vec<_> = attempts.into_iter().flatten().collect();
         let is_partly_closed =
             attempts.iter().any(|(.., it)| it.is_err()) && attempts.iter().any(|(.., it)| it.is_ok());
         // Such a firewall opens the other ports to this host when it is admitted.
@@ -329,12 +335,12 @@ fn resume(
     setup::confirm_change(node, &prepared, &Default::default(), consent)?;
     Ok(setup::store(&prepared, |found| {
         let mut node = found.context("the node's state has gone")?;
-        let pod_subnet = node.pod_subnet;
+        let pod_subnets = node.pod_subnets();
         generation::accept(
             &mut node,
             prepared.generation.clone(),
             &prepared.needs.identity,
-            pod_subnet,
+            &pod_subnets,
             Default::default(),
         );
         // It may have been off while every controller that it knew was replaced.
@@ -365,9 +371,9 @@ pub fn wipe() -> Result<(), Failure> {
 pub fn conclude(status: &Status) -> ExitCode {
     status.warnings.iter().for_each(output::warn);
     let name = &status.node.name;
-    let address = status.node.address;
+    let addresses = status.node.addresses_text();
     let role = status.role;
-    output::note(format_args!("{name} ({address}) is a {role} of the cluster."));
+    output::note(format_args!("{name} ({addresses}) is a {role} of the cluster."));
     output::note(if status.awaits_cni {
         "Every component is healthy. The node awaits a CNI: it is Ready once that runs on it."
     } else {

@@ -1,6 +1,6 @@
 //! What `up`, `join` and a restore share: checking the host, and then storing the node and starting its agent.
 
-use std::{collections::BTreeMap, env, net::Ipv4Addr, path::Path};
+use std::{collections::BTreeMap, env, net::IpAddr, path::Path};
 
 use anyhow::Context;
 use evenkeel_agent::node::stored;
@@ -68,7 +68,7 @@ pub fn prepare(proposal: Proposal, known: Option<&NodeState>, role: Role) -> Res
 
 /// As [`prepare`], with an address for a document that names neither one nor an interface.
 pub fn prepare_at(
-    address: Option<Ipv4Addr>,
+    address: Option<IpAddr>,
     mut proposal: Proposal,
     known: Option<&NodeState>,
     role: Role,
@@ -95,24 +95,20 @@ pub fn prepare_at(
     }
 
     if document.address.is_none() && document.interface.is_none() {
-        document.address = address.map(Into::into);
+        document.address = address;
     }
     // A file with a Node document alone leaves the cluster's settings as they are.
     for config in known.map(|node| &node.generations.desired.config).into_iter().chain([&proposal.config]) {
         identity::mark_floating(&mut facts, &config.cluster);
     }
-    let chosen = identity::choose(
-        &known.map_or(document.clone(), |node| identity::keep_identity(node, document, &facts)),
-        proposal.document.unwrap_or(0),
-        &facts,
-    );
+    let index = proposal.document.unwrap_or(0);
     let generation = match known {
         Some(node) => generation::next_generation(node, proposal),
         None => Generation::first(proposal, Store::new(layout.store()).latest().map(|(request, _)| request)),
     };
-    let identity = chosen.map_err(refuse)?;
+    let identity = identity::choose(&generation.config.cluster, &document, index, known, &facts).map_err(refuse)?;
     let refusals = |node: &NodeState| {
-        refusals::of_local_change(node, &generation, &identity, facts.has_address(node.identity.address.into()))
+        refusals::of_local_change(node, &generation, &identity, facts.has_address(node.identity.address))
     };
     let mut problems = known.map(refusals).unwrap_or_default();
     let cluster = &generation.config.cluster;
@@ -149,6 +145,7 @@ pub fn prepare_at(
         ports: rendered.ports(),
         etcd_members: rendered.etcd_members.keys().copied().collect(),
         network: generation.config.cluster.network.clone(),
+        overlay_interface: document.overlay_interface,
         claims: claims::load(&layout)?,
         own_pids: running.iter().map(|process| process.pid()).collect(),
         identity,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duratio
 use evenkeel_agent::node::stored;
 use evenkeel_api::{
     assets::Source,
-    membership::{Identity, Role},
+    membership::Role,
     node_state::{NodeCredentials, NodeState, generations::Proposal},
     status::Status,
 };
@@ -19,7 +19,7 @@ use evenkeel_plan::{
     rollout::{diff::Secrecy, following, generation, refusals},
     site,
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::{
     apply,
@@ -172,14 +172,14 @@ fn refuse_new_encryption_key(node: &NodeState, prepared: &Prepared) -> Result<()
 }
 
 fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeState> {
-    let first_subnet = Ranges::of(&prepared.needs.network).map_err(anyhow::Error::msg)?.first_subnet();
+    let first_subnets = Ranges::of(&prepared.needs.network).map_err(anyhow::Error::msg)?.first_subnets();
     let environment = setup::fetch_environment(&prepared.generation.request);
     let mut node = match found {
         Some(node) if node.is_bootstrapped() => node,
         Some(node) => NodeState { trust: seed_secrets(prepared)?.1, ..node },
-        None => new_node(prepared, first_subnet)?,
+        None => new_node(prepared, first_subnets[0])?,
     };
-    generation::accept(&mut node, prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
+    generation::accept(&mut node, prepared.generation.clone(), &prepared.needs.identity, &first_subnets, environment);
     Ok(node)
 }
 
@@ -196,7 +196,7 @@ fn seed_secrets(
     Ok((secrets.cluster_id, trust))
 }
 
-fn new_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
+fn new_node(prepared: &Prepared, pod_subnet: IpNet) -> anyhow::Result<NodeState> {
     let (cluster_id, trust) = seed_secrets(prepared)?;
     let (id, key) = setup::new_id_and_key()?;
     let credentials = NodeCredentials { id, key, cluster_id, trust };
@@ -213,8 +213,9 @@ fn timings_table(timeline: &Timeline) -> String {
 pub fn conclude(status: &Status) {
     status.warnings.iter().for_each(output::warn);
     let version = status.kubernetes.as_deref().unwrap_or_default();
-    let Identity { name, address } = &status.node;
-    output::note(format_args!("Kubernetes {version} runs on {name} ({address})."));
+    let name = &status.node.name;
+    let addresses = status.node.addresses_text();
+    output::note(format_args!("Kubernetes {version} runs on {name} ({addresses})."));
     output::note(if status.awaits_cni {
         "Every component is healthy. The node awaits a CNI: it is Ready, and DNS works, once you install one."
     } else {

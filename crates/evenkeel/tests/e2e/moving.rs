@@ -1,8 +1,8 @@
 //! Hosts that come to have another address.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use evenkeel_lab::{Init, SWITCH, Spec};
+use evenkeel_lab::{Init, SWITCH, SWITCH_V6, Spec};
 use evenkeel_testkit::network_faults;
 
 use crate::{
@@ -18,15 +18,22 @@ const BEHIND_NAT: &str = "ip link add nat0 type veth peer name nat1; ip link set
 const PROMOTE_SECONDARIES: &str = "echo 1 > /proc/sys/net/ipv4/conf/eth0/promote_secondaries";
 
 /// Returns the new address. The next boot gives the host its first one again.
-pub fn renumber(node: &Node) -> Ipv4Addr {
+pub fn renumber(node: &Node) -> IpAddr {
     move_to(node, spare_address(node))
 }
 
-fn spare_address(node: &Node) -> Ipv4Addr {
-    Ipv4Addr::from(node.host.address().to_bits() + 100)
+fn spare_address(node: &Node) -> IpAddr {
+    beside(node.host.address())
 }
 
-fn move_to(node: &Node, new: Ipv4Addr) -> Ipv4Addr {
+fn beside(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(address) => Ipv4Addr::from_bits(address.to_bits() + 100).into(),
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() + 0x100).into(),
+    }
+}
+
+fn move_to(node: &Node, new: IpAddr) -> IpAddr {
     network_faults::change_address(&node.host, new).unwrap();
     new
 }
@@ -38,24 +45,26 @@ fn cycle_the_power(node: &Node) {
 
 /// With no command that changes anything.
 #[track_caller]
-fn await_at(node: &Node, address: Ipv4Addr, admin: &Node) {
-    node.recovers(&format!("evenkeel status --local | grep -F '({address}) is healthy'"));
+fn await_at(node: &Node, address: IpAddr, admin: &Node) {
+    node.recovers(&format!("evenkeel status --local | grep -E '[(]{address}(, .*)?[)] is healthy'"));
     let name = node.name();
     let internal = r#"{.status.addresses[?(@.type=="InternalIP")].address}"#;
-    let public = r"{.metadata.annotations.flannel\.alpha\.coreos\.com/public-ip}";
+    let suffix = if address.is_ipv6() { "v6" } else { "" };
+    let public = format!(r"{{.metadata.annotations.flannel\.alpha\.coreos\.com/public-ip{suffix}}}");
     admin.recovers(&format!(
-        "test \"$(evenkeel kubectl get node {name} -o jsonpath='{internal} {public}')\" = '{address} {address}'"
+        "evenkeel kubectl get node {name} -o jsonpath='{public} {internal}' | grep -E '^{address} {address}( |$)'"
     ));
     // The API server checks the kubelet's certificate against the address.
     admin.recovers(&format!("evenkeel kubectl get --raw /api/v1/nodes/{name}/proxy/healthz"));
 }
 
 #[track_caller]
-fn await_peer_url(node: &Node, address: Ipv4Addr) {
+fn await_peer_url(node: &Node, address: IpAddr) {
     let pki = "/var/lib/evenkeel/pki";
+    let [client, peer] = [2379, 2380].map(|port| SocketAddr::new(address, port));
     node.recovers(&format!(
-        "/var/lib/evenkeel/bin/etcdctl --endpoints https://{address}:2379 --cacert {pki}/etcd-ca.crt \
-         --cert {pki}/etcd-peer.crt --key {pki}/etcd-peer.key member list | grep 'https://{address}:2380'"
+        "/var/lib/evenkeel/bin/etcdctl --endpoints 'https://{client}' --cacert {pki}/etcd-ca.crt \
+         --cert {pki}/etcd-peer.crt --key {pki}/etcd-peer.key member list | grep -F 'https://{peer}'"
     ));
 }
 
@@ -98,6 +107,34 @@ pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
     await_peer_url(movers[0], movers[0].host.address());
     cluster.await_healthy();
     assert_eq!(members(), before);
+}
+
+/// The cluster is dual-stack with IPv4 first, and its last node is a worker.
+pub fn a_worker_follows_its_secondary_address(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let worker = cluster.members().pop().unwrap();
+    let [first, second] = [worker.host.address(), worker.host.ipv6_address().into()];
+    let await_secondary = |address: IpAddr| {
+        let internal = r#"{.status.addresses[?(@.type=="InternalIP")].address}"#;
+        let get = format!("evenkeel kubectl get node {} -o jsonpath='{internal}'", worker.name());
+        admin.recovers(&format!("test \"$({get})\" = '{first} {address}'"));
+        admin.recovers(&format!("evenkeel node list -o json | grep -F '\"{address}\"'"));
+    };
+    worker.sh(&format!("ip address del {second}/64 dev eth0"));
+    worker.recovers("evenkeel status --local 2>&1 | grep -F \"has lost the node's IPv6 address\"");
+    let new = beside(second);
+    worker.sh(&format!("ip address add {new}/64 dev eth0; ip route replace default via {SWITCH_V6}"));
+    await_secondary(new);
+    worker.sh(&format!("ip address add {second}/64 dev eth0 nodad; ip address del {new}/64 dev eth0"));
+    await_secondary(second);
+    cluster.await_healthy();
+}
+
+/// The cluster has IPv6 alone, and n1 is its only controller.
+pub fn a_worker_follows_its_ipv6_address(cluster: &Cluster) {
+    let [admin, worker] = [1, 2].map(|number| cluster.node(number));
+    await_at(worker, renumber(worker), admin);
+    cluster.await_healthy();
 }
 
 /// As after a power cut in a network with DHCP. Neither evenkeel nor etcd lets two members have one address.

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_api::{membership::Role, node_state::NodeState};
+use evenkeel_api::{
+    membership::{Identity, Role},
+    node_state::NodeState,
+};
 use evenkeel_config::Sha256;
 use evenkeel_pki::{CertificateAuthority, CertificateSpec};
 
@@ -31,7 +34,10 @@ pub fn of(node: &NodeState, has_secrets: bool, is_rendered: bool) -> Option<Need
     }
     let (generation, _) = node.generations.runnable()?;
     let cluster = &generation.config.cluster;
-    let is_moving = node.cluster.membership_view.as_ref().is_some_and(|view| view.me.identity != node.identity);
+    let registered = node.cluster.membership_view.as_ref().map_or(&node.identity, |view| &view.me.identity);
+    // The cluster may never accept a secondary address, and the certificates must not expire over that.
+    let identity = Identity { secondary_address: registered.secondary_address, ..node.identity.clone() };
+    let is_moving = *registered != identity;
     match node.role {
         Role::Controller if has_secrets || node.cluster.is_alone() => None,
         Role::Controller => Some(Need::Secrets { cluster_id: node.cluster_id.clone() }),
@@ -41,7 +47,7 @@ pub fn of(node: &NodeState, has_secrets: bool, is_rendered: bool) -> Option<Need
         Role::Worker => Some(Need::IssuedCertificates(Box::new(DesiredKeys {
             certificate_specs: credentials::worker_certificates(
                 &node.id,
-                &node.identity,
+                &identity,
                 cluster.certificates.lifetime.0,
             ),
             trust: node.trust.clone(),
@@ -96,6 +102,16 @@ mod tests {
         let mut node = member(Role::Worker, false);
         node.identity.address = [192, 0, 2, 9].into();
         assert_eq!([false, true].map(|is_rendered| of(&node, false, is_rendered).is_some()), [true, false]);
+    }
+
+    #[test]
+    fn a_worker_asks_for_a_secondary_address_only_once_the_membership_has_it() {
+        let mut node = member(Role::Worker, false);
+        let before = of(&node, false, true);
+        node.identity.secondary_address = "2001:db8::1".parse().ok();
+        assert!(before.is_some() && of(&node, false, true) == before);
+        node.cluster.membership_view.as_mut().unwrap().me.identity = node.identity.clone();
+        assert!(of(&node, false, true).is_some_and(|need| Some(need) != before));
     }
 
     #[test]

@@ -3,11 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 
 use super::mac::Mac;
 
@@ -23,7 +24,8 @@ pub struct Facts {
     /// Each host binary's `--version` output, or why it does not run.
     pub binaries: BTreeMap<String, Result<String, String>>,
     pub interfaces: Vec<Interface>,
-    /// The main table's IPv4 routes.
+    pub ipv6: Ipv6Support,
+    /// The main table's routes, without those to IPv6 link-local and multicast addresses.
     pub routes: Vec<Route>,
     /// The resolvers that a pod can reach.
     pub resolvers: Vec<IpAddr>,
@@ -64,13 +66,30 @@ impl Facts {
     }
 
     pub fn has_address(&self, address: IpAddr) -> bool {
-        self.interfaces.iter().flat_map(|interface| &interface.addresses).any(|own| own.addr() == address)
+        self.find_address(address).is_some()
     }
 
-    pub fn default_route(&self) -> Option<&Route> {
-        let defaults = self.routes.iter().filter(|route| route.destination.prefix_len() == 0);
+    /// The interface that has the address, and the address with its prefix length.
+    pub fn find_address(&self, address: IpAddr) -> Option<(&Interface, &IpNet)> {
+        let mut all = self.interfaces.iter().flat_map(|link| link.addresses.iter().map(move |own| (link, own)));
+        all.find(|(_, own)| own.addr() == address)
+    }
+
+    pub fn default_route(&self, family: IpFamily) -> Option<&Route> {
+        let routes = self.routes.iter().filter(|route| IpFamily::of_range(route.destination) == family);
+        let defaults = routes.filter(|route| route.destination.prefix_len() == 0);
         defaults.filter(|route| route.interface.is_some()).min_by_key(|route| route.metric)
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ipv6Support {
+    #[default]
+    Enabled,
+    /// `net.ipv6.conf.all.disable_ipv6` is 1. Single interfaces may still have IPv6.
+    DisabledBySysctl,
+    /// The kernel lacks IPv6, or was booted with `ipv6.disable=1`.
+    Absent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,26 +126,63 @@ pub struct Interface {
     pub bridge: Option<u32>,
     pub veth: bool,
     pub dummy: bool,
-    /// The primary address comes first.
-    pub addresses: Vec<Ipv4Net>,
-    /// Those of the addresses that have a lifetime, as one from DHCP does.
-    pub expiring: Vec<Ipv4Addr>,
+    /// Of both families, in the kernel's order, which has a family's primary address first. None of them is `unusable`.
+    pub addresses: Vec<IpNet>,
+    pub unusable: Vec<(IpAddr, Unusable)>,
+    /// Those of the addresses that have a lifetime, as one from DHCP or a router advertisement does.
+    pub expiring: Vec<IpAddr>,
     /// Those that have a label of their own or are deprecated, which is how virtual IPs are often added.
-    pub floating: Vec<Ipv4Addr>,
+    pub floating: Vec<IpAddr>,
     pub mac: Option<Mac>,
     /// Present for a VXLAN link.
     pub tunnel: Option<Tunnel>,
 }
 
 impl Interface {
-    pub fn looks_floating(&self, address: &Ipv4Net) -> bool {
-        address.prefix_len() == 32 || self.floating.contains(&address.addr())
+    pub fn addresses_in(&self, family: IpFamily) -> impl Iterator<Item = &IpNet> {
+        self.addresses.iter().filter(move |own| IpFamily::of_range(**own) == family)
     }
 
-    /// The addresses in their order, but with those that look floating last.
-    pub fn own_addresses_first(&self) -> impl Iterator<Item = &Ipv4Net> {
-        let floating = self.addresses.iter().filter(|own| self.looks_floating(own));
-        self.addresses.iter().filter(|own| !self.looks_floating(own)).chain(floating)
+    /// A /32 or a /128, as virtual IPs often are. A /128 with a lifetime does not count, as DHCPv6 leases nothing else.
+    pub fn is_host_only(&self, address: &IpNet) -> bool {
+        let is_from_dhcpv6 = address.addr().is_ipv6() && self.expiring.contains(&address.addr());
+        address.prefix_len() == address.max_prefix_len() && !is_from_dhcpv6
+    }
+
+    pub fn looks_floating(&self, address: &IpNet) -> bool {
+        self.is_host_only(address) || self.floating.contains(&address.addr())
+    }
+
+    /// The addresses of a family in their order, but with those that look floating last. The kernel lists the newest IPv6 address
+    /// first, so among those a static one is put before one that expires.
+    pub fn own_addresses_first(&self, family: IpFamily) -> impl Iterator<Item = &IpNet> {
+        let expires = |own: &IpNet| family == IpFamily::V6 && self.expiring.contains(&own.addr());
+        let mut addresses: Vec<_> = self.addresses_in(family).collect();
+        addresses.sort_by_key(|own| (self.looks_floating(own), expires(own)));
+        addresses.into_iter()
+    }
+}
+
+/// Why an IPv6 address that an interface has can serve neither a node nor a tunnel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unusable {
+    LinkLocal,
+    /// A privacy address, which the kernel replaces every day.
+    Temporary,
+    /// Duplicate address detection has not ended, so no socket can be bound to it yet.
+    Tentative,
+    /// Duplicate address detection has failed.
+    Duplicate,
+}
+
+impl fmt::Display for Unusable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LinkLocal => "link-local",
+            Self::Temporary => "a temporary address, which the kernel will replace",
+            Self::Tentative => "still tentative: its link is down, or duplicate address detection has not ended",
+            Self::Duplicate => "in use by another host, as duplicate address detection has found",
+        })
     }
 }
 
@@ -134,7 +190,7 @@ impl Interface {
 pub struct Tunnel {
     pub vni: u32,
     pub port: u16,
-    pub local: Option<Ipv4Addr>,
+    pub local: Option<IpAddr>,
     /// The index of the link that it sends through.
     pub link: Option<u32>,
     pub learning: bool,
@@ -142,11 +198,11 @@ pub struct Tunnel {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Route {
-    pub destination: Ipv4Net,
+    pub destination: IpNet,
     /// Absent for a route that leads nowhere, such as a blackhole.
     pub interface: Option<String>,
-    pub gateway: Option<Ipv4Addr>,
-    pub source: Option<Ipv4Addr>,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
     pub metric: u32,
     /// It has our routing protocol number, as the overlay's direct routes do.
     pub direct: bool,

@@ -73,7 +73,7 @@ mod tests {
             &mut node,
             before.generations.desired,
             &before.identity,
-            before.pod_subnet,
+            &[before.pod_subnet],
             Default::default(),
         );
         assert_eq!(node.cluster.why_out(), None);

@@ -1,6 +1,6 @@
 //! What a host checks before it joins, beyond its own preflight, and the node that it then becomes.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use evenkeel_api::{
     assets::Arch,
@@ -14,11 +14,12 @@ use evenkeel_api::{
         local_etcd::{DataVersions, LocalEtcd},
     },
 };
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 
 use crate::{
     host::{checks::Finding, facts::Facts},
-    network::routing::Lookup,
+    network::{overlay::can_be_a_host, routing::Lookup},
 };
 
 /// In seconds. Beyond it, service account tokens from one API server are not yet valid at another.
@@ -67,6 +68,11 @@ pub fn endpoints(controller: &Controller, role: Role) -> Vec<(&'static str, Sock
     endpoints
 }
 
+/// These refuse a host until it is admitted as a controller.
+pub fn is_etcd_port(controller: &Controller, address: SocketAddr) -> bool {
+    controller.endpoints.control_plane.is_some_and(|plane| [plane.etcd, plane.etcd_peer].contains(&address))
+}
+
 /// Judges the attempts to connect to [`endpoints`]. A controller with no open port is down, which is no obstacle.
 pub fn judge_ports(name: &str, attempts: &[(&str, SocketAddr, Result<(), String>)]) -> Vec<Finding> {
     let closed = attempts.iter().filter_map(|(what, address, result)| Some((what, address, result.as_ref().err()?)));
@@ -109,6 +115,18 @@ pub fn dials_itself(controllers: &[SocketAddr], facts: &Facts) -> Option<Diagnos
     )))
 }
 
+/// Why no controller of a token answers, if this host has no address of their family to call from.
+pub fn lacks_family_of(controllers: &[SocketAddr], facts: &Facts) -> Option<Diagnosis> {
+    let address = controllers.first()?.ip();
+    let family = IpFamily::of(address);
+    let mut own = facts.interfaces.iter().flat_map(|interface| interface.addresses_in(family));
+    if address.is_loopback() || own.any(|own| can_be_a_host(own.addr())) {
+        return None;
+    }
+    let message = format!("the token names a controller at {address}, and this host has no usable {family} address");
+    Some(Diagnosis::new(message).hint(format!("give it one: the nodes of this cluster talk to each other over {family}")))
+}
+
 /// Says so if a routing rule, such as a VPN's, has chosen this route to a controller.
 pub fn diversion(route: &Lookup) -> Option<String> {
     let Lookup { interface, table, .. } = route;
@@ -116,22 +134,23 @@ pub fn diversion(route: &Lookup) -> Option<String> {
 }
 
 /// Why a controller cannot call back at `address`, if its own host has that.
-pub fn is_controllers_too(address: Ipv4Addr, controller: &Facts) -> Option<Diagnosis> {
+pub fn is_controllers_too(address: IpAddr, controller: &Facts) -> Option<Diagnosis> {
     let message = format!("this host would join at {address}, and a controller's host has that address too");
     let hint = "set `address` or `interface` in a Node document, and give that to `evenkeel join -c FILE`";
-    controller.has_address(address.into()).then(|| Diagnosis::new(message).hint(hint))
+    controller.has_address(address).then(|| Diagnosis::new(message).hint(hint))
 }
 
 /// The address by which this host reaches the cluster, if that is on another interface than the `default` one.
-pub fn address_towards(route: &Lookup, default: Option<Ipv4Addr>, facts: &Facts) -> Option<Ipv4Addr> {
+pub fn address_towards(route: &Lookup, default: Option<IpAddr>, facts: &Facts) -> Option<IpAddr> {
     let interface = facts.interface(&route.interface)?;
     if interface.addresses.iter().any(|own| Some(own.addr()) == default) {
         return None;
     }
     let source = route.source?;
-    let subnet = interface.addresses.iter().find(|own| own.addr() == source)?;
-    // The kernel takes the subnet's first address, which may be a floating one.
-    interface.own_addresses_first().map(Ipv4Net::addr).find(|address| subnet.contains(address))
+    // The kernel may take a floating or a temporary address.
+    let own = interface.addresses.iter().find(|own| own.addr() == source);
+    let subnet = own.or_else(|| interface.addresses.iter().find(|own| own.contains(&source)))?;
+    interface.own_addresses_first(IpFamily::of(source)).map(IpNet::addr).find(|address| subnet.contains(address))
 }
 
 pub fn known_addresses(offer: &Offer) -> Vec<SocketAddr> {
@@ -148,7 +167,7 @@ pub fn joiner(
 ) -> NodeState {
     let assets = Some(offer.assets.clone());
     let desired = Generation { epoch: offer.epoch, number: offer.generation, assets, is_followed: true, ..generation };
-    let mut node = NodeState::new(credentials, identity, Ipv4Net::default(), desired);
+    let mut node = NodeState::new(credentials, identity, IpNet::default(), desired);
     node.role = offer.role;
     node.cluster.join_state = JoinState::Joining { token_secret };
     node.cluster.known_addresses = known_addresses(offer);
@@ -190,6 +209,13 @@ mod tests {
         }
         let is_named = |address: [u8; 4]| is_controllers_too(address.into(), &behind_nat()).is_some();
         assert_eq!([[10, 0, 2, 15], [192, 168, 56, 12]].map(is_named), [true, false]);
+    }
+
+    #[test]
+    fn a_host_without_the_controllers_family_is_told_so() {
+        let lacks = |controller: &str| lacks_family_of(&[controller.parse().unwrap()], &behind_nat());
+        assert!(lacks("[2001:db8::1]:6442").unwrap().message.ends_with("has no usable IPv6 address"));
+        assert_eq!(lacks("192.168.56.10:6442"), None);
     }
 
     #[test]

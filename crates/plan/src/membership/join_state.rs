@@ -84,6 +84,7 @@ pub fn bootstrap_member(node: &NodeState, profile: Profile) -> Result<Member, ev
         key: node.key.digest()?,
         phase: Phase::Member,
         pod_subnet: node.pod_subnet,
+        secondary_pod_subnet: node.secondary_pod_subnet,
         profile,
         // Before all others, whatever the clocks say.
         admitted_at: 0,

@@ -21,6 +21,7 @@ use crate::{
 pub fn is_news(membership: &Membership, member: &Member, heartbeat: &Heartbeat, policy: &Policy, now: i64) -> bool {
     let has_new_profile = heartbeat.profile.as_ref().is_some_and(|profile| *profile != member.profile);
     let has_moved = heartbeat.address.is_some_and(|address| address != member.identity.address)
+        || admission::has_new_secondary_address(member, heartbeat)
         || admission::has_lost_address(member, heartbeat) != member.has_lost_address;
     let has_come_further = (heartbeat.reached.is_some() && member.phase.is_joining())
         || admission::catches_up(member, heartbeat, membership);
@@ -91,6 +92,7 @@ fn apply_view(node: &mut NodeState, view: &MembershipView) {
     }
     if node.cluster.is_joining() {
         node.pod_subnet = view.me.pod_subnet;
+        node.secondary_pod_subnet = view.me.secondary_pod_subnet;
         if view.me.phase.serves() {
             node.cluster.join_state = JoinState::Member;
         }
@@ -104,7 +106,8 @@ fn apply_view(node: &mut NodeState, view: &MembershipView) {
 pub fn news_since(node: &NodeState, before: &NodeState) -> Vec<String> {
     let mut news = Vec::new();
     if !before.cluster.is_admitted() && node.cluster.is_admitted() {
-        news.push(format!("admitted, with the pod subnet {}", node.pod_subnet));
+        let secondary = node.secondary_pod_subnet.map(|subnet| format!(" and {subnet}")).unwrap_or_default();
+        news.push(format!("admitted, with the pod subnet {}{secondary}", node.pod_subnet));
     }
     if before.cluster.is_joining() && node.cluster.is_member() {
         news.push(format!("joined as a {}", node.role));
@@ -162,6 +165,7 @@ mod tests {
         let profile = Some(membership_view(&node, Phase::Member).me.profile);
         let same = Heartbeat { profile, address: Some(node.identity.address), ..Heartbeat::default() };
         assert!(!news(Phase::Member, &same));
+        assert!(news(Phase::Member, &Heartbeat { secondary_address: "2001:db8::1".parse().ok(), ..same.clone() }));
         assert!(news(Phase::Member, &Heartbeat { address: Some([192, 0, 2, 9].into()), ..same }));
         let prepared = Heartbeat { reached: Some(Milestone::Prepared), ..Heartbeat::default() };
         assert_eq!([news(Phase::Admitted, &prepared), news(Phase::Member, &prepared)], [true, false]);

@@ -7,7 +7,10 @@ use evenkeel_api::{
 };
 use evenkeel_config::Version;
 
-use crate::etcd::health::{ExitCause, Obstacle};
+use crate::{
+    etcd::health::{ExitCause, Obstacle},
+    rollout::ranges::service_families,
+};
 
 /// What the cluster record says of the newest generation that has passed on the whole cluster.
 ///
@@ -19,13 +22,16 @@ pub struct Settled {
     /// Absent: they were never rotated.
     pub keys: Option<Keys>,
     pub versions: Option<DataVersions>,
+    /// How many families its Service ranges have.
+    pub service_families: Option<usize>,
 }
 
 impl Settled {
     pub fn of(head: &Head, spec: Option<Spec>) -> Self {
         let versions = spec.as_ref().and_then(|spec| DataVersions::of(spec.assets.as_ref()?));
+        let service_families = spec.as_ref().map(|spec| service_families(&spec.config.cluster.network));
         let keys = spec.and_then(|spec| spec.keys);
-        Self { epoch: head.epoch, generation: head.last_good.unwrap_or(0), keys, versions }
+        Self { epoch: head.epoch, generation: head.last_good.unwrap_or(0), keys, versions, service_families }
     }
 }
 
@@ -49,20 +55,26 @@ pub fn adopt_keys(node: &mut NodeState, settled: &Settled, in_use: &Keys) {
 
 /// Why its API server must not run against the cluster's data. It would write what the others cannot read.
 pub fn version_conflict(node: &NodeState, settled: &Settled) -> Option<String> {
-    let own = versions_of(node.generations.running_generation())?.kubernetes;
-    let cluster = settled.versions?.kubernetes;
-    // A restore can return the cluster to an older version than that of a controller that was upgraded.
-    let is_ahead = node.generations.following.is_unsure
-        && node.generations.following.unconfirmed.is_none()
-        && is_older_minor(cluster, own);
-    if !is_older_minor(own, cluster) && !is_ahead {
-        return None;
-    }
+    let following = &node.generations.following;
+    let is_restored = following.is_unsure && following.unconfirmed.is_none();
+    let running = node.generations.running_generation();
     let way_out = if node.cluster.is_in_maintenance() {
         "it catches up after `evenkeel node maintenance off`"
     } else {
         "`evenkeel rollout status` shows how it catches up"
     };
+    // It would make the restored `kubernetes` ServiceCIDR dual-stack, and that cannot be undone.
+    let own_families = service_families(&running.config.cluster.network);
+    if is_restored && settled.service_families.is_some_and(|families| families < own_families) {
+        return Some(format!("this node has Services of both families, and the restored data of one; {way_out}"));
+    }
+    let own = versions_of(running)?.kubernetes;
+    let cluster = settled.versions?.kubernetes;
+    // A restore can return the cluster to an older version than that of a controller that was upgraded.
+    let is_ahead = is_restored && is_older_minor(cluster, own);
+    if !is_older_minor(own, cluster) && !is_ahead {
+        return None;
+    }
     Some(format!("this node has Kubernetes {own}, and the cluster's data is of {cluster}; {way_out}"))
 }
 
@@ -109,18 +121,21 @@ mod tests {
     use evenkeel_pki::{Keyring, SymmetricKey};
 
     use super::*;
-    use crate::rollout::generation::tests::running;
+    use crate::{
+        node::preflight::tests::{DUAL_STACK, cluster_with},
+        rollout::generation::tests::running,
+    };
 
     fn settled(generation: u64, keys: Option<Keys>, minor: u16) -> Settled {
         let versions = DataVersions { etcd: Version::new(3, 5, 1), kubernetes: Version::new(1, minor.into(), 0) };
-        Settled { epoch: 1, generation, keys, versions: Some(versions) }
+        Settled { epoch: 1, generation, keys, versions: Some(versions), service_families: Some(1) }
     }
 
     fn unconfirmed() -> NodeState {
         let mut node = running();
         let stage = Stage::Changing;
         let one_way = None;
-        let turn = Turn { id: 1, generation: 5, attempt: 1, stage, is_drained: false, is_change: true, one_way };
+        let turn = Turn { id: 1, generation: 5, attempt: 1, stage, is_drained: false, is_change: true, registers_again: false, one_way };
         node.generations.desired.number = 5;
         node.generations.desired.serial = 2;
         node.generations.following.unconfirmed = Some(UnconfirmedChange { turn, is_irreversible: false });
@@ -154,6 +169,15 @@ mod tests {
     fn a_log_from_an_older_disk_awaits_a_rebuild_and_a_bad_flag_does_not() {
         assert!(awaits_rebuild("panic: tocommit(4870) is out of range [lastIndex(4638)]. Was the raft log corrupted?"));
         assert!(!awaits_rebuild("flag provided but not defined: -foo"));
+    }
+
+    #[test]
+    fn a_dual_stack_api_server_stays_off_restored_data_of_one_family() {
+        let mut node = running();
+        node.generations.desired.config.cluster = cluster_with(DUAL_STACK);
+        assert_eq!(version_conflict(&node, &settled(5, None, 34)), None);
+        node.generations.following.is_unsure = true;
+        assert!(version_conflict(&node, &settled(5, None, 34)).unwrap().contains("Services of both families"));
     }
 
     #[test]

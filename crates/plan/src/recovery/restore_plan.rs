@@ -9,10 +9,13 @@ use evenkeel_api::{
     rollout::Changes,
 };
 use evenkeel_config::{Component, EtcdCluster};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::restore_target::ELSEWHERE;
-use crate::{membership::departure::NodeAction, network::ranges::Ranges};
+use crate::{
+    membership::{admission, departure::NodeAction},
+    network::ranges::{PodRange, Ranges},
+};
 
 /// The question before a new epoch begins.
 pub const OLD_CONTROLLERS_MUST_BE_OFF: &str =
@@ -46,8 +49,19 @@ pub fn begin(membership: &mut Membership, epoch: u32, successor: Successor, now:
         Some(known) => Member { identity: new.identity, key: new.key, profile: new.profile, ..known },
         // A Node's pod subnet cannot change, and the namesake's Node stays, with its pods.
         None => match &namesake {
-            Some(namesake) => Member { pod_subnet: namesake.pod_subnet, maintenance: namesake.maintenance, ..new },
-            None => Member { pod_subnet: free_subnet(membership, new.pod_subnet, &ranges)?, ..new },
+            Some(namesake) => Member {
+                pod_subnet: namesake.pod_subnet,
+                secondary_pod_subnet: namesake.secondary_pod_subnet,
+                maintenance: namesake.maintenance,
+                rollout_progress: namesake.rollout_progress.clone(),
+                ..new
+            },
+            None => {
+                let preferred = new.pod_subnets();
+                let free = |pods: &PodRange| free_subnet(membership, &preferred, *pods);
+                let pod_subnet = free(&ranges.pods[0])?;
+                Member { pod_subnet, secondary_pod_subnet: ranges.pods.get(1).map(free).transpose()?, ..new }
+            }
         },
     };
     let was_draining = member.phase == Phase::Draining || namesake.iter().any(|old| old.phase == Phase::Draining);
@@ -77,7 +91,10 @@ pub fn begin(membership: &mut Membership, epoch: u32, successor: Successor, now:
         member.waiting = None;
         member.is_behind = member.id != own;
         // A rollout ends with its epoch, and must leave no node cordoned.
-        let cordoned = std::mem::take(&mut member.rollout_progress).turn.is_some_and(|turn| turn.is_drained);
+        let progress = std::mem::take(&mut member.rollout_progress);
+        let cordoned = progress.turn.is_some_and(|turn| turn.is_drained);
+        // The data may be from the moment when the Node was deleted in order to be registered again.
+        member.rollout_progress.saved_node = progress.saved_node;
         if cordoned && member.maintenance == Maintenance::Off {
             member.maintenance = Maintenance::Ending;
         }
@@ -89,11 +106,14 @@ pub fn begin(membership: &mut Membership, epoch: u32, successor: Successor, now:
     Ok(())
 }
 
-fn free_subnet(membership: &Membership, preferred: Ipv4Net, ranges: &Ranges) -> Result<Ipv4Net, Diagnosis> {
-    let is_free = |subnet: &Ipv4Net| membership.members.values().all(|member| member.pod_subnet != *subnet);
-    let all = || ranges.pods.subnets(ranges.node_prefix).into_iter().flatten();
-    all().filter(|subnet| *subnet == preferred).chain(all()).find(is_free).ok_or_else(|| {
-        Diagnosis::new(format!("every pod subnet of {} belongs to a node", ranges.pods))
+fn free_subnet(membership: &Membership, preferred: &[IpNet], pods: PodRange) -> Result<IpNet, Diagnosis> {
+    let fits = |subnet: &IpNet| pods.range.contains(subnet) && subnet.prefix_len() == pods.node_prefix;
+    let is_free = |subnet: &IpNet| membership.members.values().all(|member| !member.pod_subnets().contains(subnet));
+    if let Some(subnet) = preferred.iter().copied().filter(fits).find(is_free) {
+        return Ok(subnet);
+    }
+    admission::free_subnet(membership, [], pods).map_err(|_| {
+        Diagnosis::new(format!("every pod subnet of {} belongs to a node", pods.range))
             .hint("give this host the name of the node that it replaces, with `name` in a Node document")
     })
 }
@@ -178,6 +198,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::node::preflight::tests::{DUAL_STACK, cluster_with};
     use crate::{
         components::render,
         membership::{admission, join_state::tests::membership_view},
@@ -196,7 +217,7 @@ mod tests {
         };
         Member {
             id: id.into(),
-            identity: Identity { name: name.into(), address: [192, 0, 2, host].into() },
+            identity: Identity::new(name, [192, 0, 2, host]),
             pod_subnet: format!("10.244.{}.0/24", host - 1).parse().unwrap(),
             etcd_members: [Component::Etcd, Component::Auxiliary(1), "etcd-events".parse().unwrap()]
                 .map(etcd_member)
@@ -265,6 +286,23 @@ mod tests {
         assert_eq!(phases(&after), [("a", Phase::Member), ("b", Phase::Member), ("c", Phase::Departing)]);
         assert_eq!((after.epoch, after.tokens.len(), &after.members["c"].token), (7, 0, &None));
         assert_eq!(after.members["b"].maintenance, Maintenance::Ending);
+    }
+
+    #[test]
+    fn a_new_host_gets_a_subnet_of_each_family() {
+        let mut before = three();
+        for (index, member) in before.members.values_mut().enumerate() {
+            member.secondary_pod_subnet = format!("fd00:244:0:{index}::/64").parse().ok();
+        }
+        let secondary_subnet = |name| {
+            let ranges = Ranges::of(&cluster_with(DUAL_STACK).network).unwrap();
+            let member = member("x", name, 9);
+            let successor = Successor { member, predecessor: None, ranges, certificate_lifetime: Duration::ZERO };
+            let mut after = before.clone();
+            begin(&mut after, 7, successor, 0).unwrap();
+            after.members["x"].secondary_pod_subnet.unwrap().to_string()
+        };
+        assert_eq!(["n2", "new"].map(secondary_subnet), ["fd00:244:0:1::/64", "fd00:244:0:3::/64"]);
     }
 
     #[test]

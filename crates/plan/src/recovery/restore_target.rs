@@ -120,6 +120,7 @@ fn inherited_document(maker: &NodeState, facts: &Facts) -> Option<Node> {
     let is_here = |name: &String| facts.interface(name).is_some();
     Some(Node {
         address: document.address.filter(|address| facts.has_address(*address)),
+        secondary_address: document.secondary_address.filter(|address| facts.has_address(*address)),
         interface: document.interface.clone().filter(is_here),
         overlay_interface: document.overlay_interface.clone().filter(is_here),
         ..document
@@ -138,7 +139,7 @@ pub fn continue_from(generation: &mut Generation, identity: &Identity, maker: &N
     }
     let own = Node { name: Some(identity.name.clone()), ..generation.node().cloned().unwrap_or_default() };
     let is_for_another_host = |(index, node): &(usize, &Node)| {
-        Some(*index) != made.document && node.name != own.name && node.address != Some(identity.address.into())
+        Some(*index) != made.document && node.name != own.name && node.address != Some(identity.address)
     };
     let others = made.config.nodes.iter().enumerate().filter(is_for_another_host).map(|(_, node)| node.clone());
     let nodes = std::iter::once(own.clone()).chain(others).collect();
@@ -158,6 +159,7 @@ pub fn existing_node(mut node: NodeState, identity: Identity, generation: Genera
 pub fn new_node(maker: &NodeState, id: String, key: NodeKey, identity: Identity, generation: Generation) -> NodeState {
     let credentials = NodeCredentials { id, key, cluster_id: maker.cluster_id.clone(), trust: maker.trust.clone() };
     let mut node = NodeState::new(credentials, identity, maker.pod_subnet, generation);
+    node.secondary_pod_subnet = maker.secondary_pod_subnet;
     node.etcd.bootstrapped = maker.etcd.bootstrapped;
     node.etcd.local_members.clear();
     node
@@ -183,6 +185,7 @@ pub fn become_member(node: &mut NodeState, membership_view: MembershipView) {
     }
     node.cluster.join_state = JoinState::Member;
     node.pod_subnet = membership_view.me.pod_subnet;
+    node.secondary_pod_subnet = membership_view.me.secondary_pod_subnet;
     node.cluster.membership_view = Some(membership_view);
     node.cluster.known_addresses.clear();
     // etcd now has the present address.
@@ -243,7 +246,7 @@ mod tests {
         maker.generations.desired.config.nodes = ["n1", "n2", "new"].map(named).into();
         maker.generations.desired.document = Some(0);
         let mut generation = running().generations.desired;
-        continue_from(&mut generation, &Identity { name: "new".into(), address: [192, 0, 2, 9].into() }, &maker);
+        continue_from(&mut generation, &Identity::new("new", [192, 0, 2, 9]), &maker);
         assert_eq!(generation.config.nodes, ["new", "n2"].map(named));
         assert_eq!(generation.request.kubernetes, maker.etcd.bootstrapped.map(|data| data.kubernetes.into()));
     }

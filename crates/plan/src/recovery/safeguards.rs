@@ -114,7 +114,7 @@ mod tests {
     }
 
     fn read_in(epoch: u32) -> Evidence {
-        let settled = Some(Settled { epoch, generation: 1, keys: None, versions: None });
+        let settled = Some(Settled { epoch, generation: 1, keys: None, versions: None, service_families: None });
         Evidence { reaches_etcd: true, recorded: Some(Recorded { settled, regression: None }), ..Evidence::default() }
     }
 

@@ -130,6 +130,7 @@ fn findings(facts: &Facts) -> String {
         identity: identity(1),
         ports: rendered.ports(),
         network: config.cluster.network,
+        overlay_interface: None,
         layout: Layout::new(&Paths::default()),
         etcd_members: vec![Component::Etcd],
         claims: None,

@@ -28,24 +28,24 @@ use evenkeel_api::{
     membership::{Maintenance, Member, Membership, Phase, Role},
     node_api::{Application, Code, Refusal},
 };
-use evenkeel_config::{Config, Sha256};
-use ipnet::Ipv4Net;
+use evenkeel_config::{Config, IpFamily, Sha256, ranges_overlap};
+use ipnet::IpNet;
 
 pub use self::{
     offer::{assets_for, binary_named, offer, spec_for_joiners, trust_for, trusted_by},
-    progress::{catches_up, has_lost_address, sync},
+    progress::{catches_up, has_lost_address, has_new_secondary_address, sync},
     rate_limit::RateLimit,
     role_config::{components_for, config_for, document_for},
 };
-use crate::network::ranges::Ranges;
+use crate::network::ranges::{PodRange, Ranges};
 
 /// What admission must know of the cluster, apart from its membership.
 pub struct AdmissionContext {
     pub generation: u64,
     pub config: Config,
     pub ranges: Ranges,
-    /// Every Node object by its name, with its pod subnet.
-    pub node_objects: Arc<BTreeMap<String, Option<Ipv4Net>>>,
+    /// Every Node object by its name, with its pod subnets.
+    pub node_objects: Arc<BTreeMap<String, Vec<IpNet>>>,
 }
 
 /// A node that asks to join. Its token gave the role, and it proved the key.
@@ -56,7 +56,8 @@ pub struct Applicant<'a> {
     pub key: Sha256,
 }
 
-/// Enters the applicant in the membership, where it holds its name, its address, a subnet and one use of its token.
+/// Enters the applicant in the membership, where it holds its name, its addresses, a subnet of each family and one
+/// use of its token.
 pub fn admit(
     membership: &mut Membership,
     applicant: Applicant,
@@ -65,14 +66,16 @@ pub fn admit(
 ) -> Result<(), Refusal> {
     refuse(obstacles(membership, applicant, context)?)?;
     let Applicant { application, role, key } = applicant;
+    let (pod_subnet, secondary_pod_subnet) =
+        free_subnets(membership, context).map_err(|diagnosis| Refusal { code: Code::Conflict, diagnosis })?;
     let member = Member {
         id: application.id.clone(),
         identity: application.identity.clone(),
         role,
         key,
         phase: Phase::Admitted,
-        pod_subnet: free_subnet(membership, context)
-            .map_err(|diagnosis| Refusal { code: Code::Conflict, diagnosis })?,
+        pod_subnet,
+        secondary_pod_subnet,
         profile: application.profile.clone(),
         admitted_at: now,
         token: Some(application.token_secret.id.clone()),
@@ -102,13 +105,13 @@ pub fn obstacles(
         let outdated = Diagnosis::new("the cluster's config has changed since this host fetched it");
         return Ok(vec![outdated.hint("run `evenkeel join` again; the token is still usable")]);
     }
-    let mut found = validation::identity(id, identity, context);
+    let mut found = validation::identity(id, identity, role, context);
     found.extend(validation::profile(role, identity, profile, &context.config));
     found.extend(duplicates(membership, applicant.application, context));
     for controller in membership.controllers() {
         found.extend(validation::unreachable_endpoints(controller, role));
     }
-    found.extend(free_subnet(membership, context).err());
+    found.extend(free_subnets(membership, context).err());
     Ok(found)
 }
 
@@ -137,8 +140,14 @@ pub fn admitted_before<'a>(
     application: &Application,
     key: Sha256,
 ) -> Result<Option<&'a Member>, Refusal> {
+    // The secondary address may have changed between two tries, and a heartbeat brings that up to date.
+    let is_same_node = |Member { id, identity, .. }: &Member| {
+        *id == application.id
+            && identity.name == application.identity.name
+            && identity.address == application.identity.address
+    };
     match holder_of(membership, key)? {
-        Some(member) if (&member.id, &member.identity) != (&application.id, &application.identity) => {
+        Some(member) if !is_same_node(member) => {
             let message = format!("this node's key already belongs to {}", member.identity.name);
             Err(Code::Conflict.because(message).hint("never copy a node's state; `evenkeel reset` wipes it"))
         }
@@ -175,6 +184,12 @@ fn duplicates(membership: &Membership, application: &Application, context: &Admi
             let message = format!("the node {other} already has the address {address}");
             taken(message, "otherwise set `address` in a Node document");
         }
+        if let Some(address) = application.identity.secondary_address
+            && member.identity.secondary_address == Some(address)
+        {
+            let message = format!("the node {other} already has the address {address}");
+            taken(message, "otherwise set `secondaryAddress` in a Node document");
+        }
         if member.id == application.id {
             taken(format!("the node {other} already has this node's ID"), "otherwise run `evenkeel reset` here");
         }
@@ -187,15 +202,26 @@ fn duplicates(membership: &Membership, application: &Application, context: &Admi
     found
 }
 
-fn free_subnet(membership: &Membership, context: &AdmissionContext) -> Result<Ipv4Net, Diagnosis> {
-    let Ranges { pods, node_prefix, .. } = context.ranges;
-    let of_members = membership.members.values().map(|member| member.pod_subnet);
-    let taken = of_members.chain(context.node_objects.values().flatten().copied());
+/// A joiner's subnet of the primary family, and of the secondary one if the cluster has that.
+fn free_subnets(membership: &Membership, context: &AdmissionContext) -> Result<(IpNet, Option<IpNet>), Diagnosis> {
+    let free = |pods: &PodRange| free_subnet(membership, context.node_objects.values().flatten().copied(), *pods);
+    let pods = &context.ranges.pods;
+    Ok((free(&pods[0])?, pods.get(1).map(free).transpose()?))
+}
+
+/// The first subnet of a pod range that overlaps none of a member, and none of those that Node objects have.
+pub fn free_subnet(
+    membership: &Membership,
+    of_node_objects: impl IntoIterator<Item = IpNet>,
+    PodRange { range: pods, node_prefix }: PodRange,
+) -> Result<IpNet, Diagnosis> {
+    let taken = membership.members.values().flat_map(Member::pod_subnets).chain(of_node_objects);
     let taken: BTreeSet<_> = taken.map(|subnet| (subnet.network(), subnet.broadcast())).collect();
     // Both are in order, so one pass does: `reach` is the last address of all that begin before the candidate ends.
+    // All of IPv4 sorts before IPv6, so the other family's subnets are in nobody's way.
     let mut taken = taken.into_iter().peekable();
     let mut reach = None;
-    let is_free = |subnet: &Ipv4Net| {
+    let is_free = |subnet: &IpNet| {
         while let Some((_, last)) = taken.next_if(|(first, _)| *first <= subnet.broadcast()) {
             reach = reach.max(Some(last));
         }
@@ -203,28 +229,35 @@ fn free_subnet(membership: &Membership, context: &AdmissionContext) -> Result<Ip
     };
     pods.subnets(node_prefix).into_iter().flatten().find(is_free).ok_or_else(|| {
         Diagnosis::new(format!("no pod subnet is free: every /{node_prefix} of {pods} belongs to a node"))
-            .hint("remove a node; network.podCIDRs and network.nodeCIDRMaskSizes cannot change in a running cluster")
+            .hint("remove a node; a pod range and its mask size cannot change in a running cluster")
     })
 }
 
-fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
-    one.contains(&other) || other.contains(&one)
-}
-
-/// Adopts the pod subnet of a Node that its kubelet created before we could, because a Node's subnet is immutable.
-pub fn adopt_subnet(
+/// Adopts the pod subnets of a Node that its kubelet created before we could, because a Node's subnets are immutable.
+/// Each replaces the member's subnet of its family.
+pub fn adopt_subnets(
     membership: &mut Membership,
     member_id: &str,
-    subnet: Ipv4Net,
+    subnets: &[IpNet],
     ranges: &Ranges,
 ) -> Result<(), Refusal> {
-    let is_taken = membership.members.values().any(|other| other.id != member_id && overlap(other.pod_subnet, subnet));
-    let Some(member) = membership.members.get_mut(member_id) else { return Ok(()) };
-    if is_taken || !ranges.pods.contains(&subnet) || subnet.prefix_len() != ranges.node_prefix {
-        let name = &member.identity.name;
-        let message = format!("the Node {name} has the pod subnet {subnet}, which is not free for it");
-        return Err(Code::Conflict.because(message).hint(format!("`kubectl delete node {name}` has it made again")));
+    let Some(mut member) = membership.members.get(member_id).cloned() else { return Ok(()) };
+    let own = member.pod_subnets();
+    for subnet in subnets.iter().copied().filter(|subnet| !own.contains(subnet)) {
+        let others = membership.members.values().filter(|other| other.id != member_id);
+        let is_taken = others.flat_map(Member::pod_subnets).any(|other| ranges_overlap(other, subnet));
+        let fits = |pods: &PodRange| pods.range.contains(&subnet) && subnet.prefix_len() == pods.node_prefix;
+        if is_taken || !ranges.pods.iter().any(fits) {
+            let name = &member.identity.name;
+            let message = format!("the Node {name} has the pod subnet {subnet}, which is not free for it");
+            return Err(Code::Conflict.because(message).hint(format!("`kubectl delete node {name}` has it made again")));
+        }
+        if IpFamily::of_range(subnet) == ranges.primary_family() {
+            member.pod_subnet = subnet;
+        } else {
+            member.secondary_pod_subnet = Some(subnet);
+        }
     }
-    member.pod_subnet = subnet;
+    membership.members.insert(member_id.into(), member);
     Ok(())
 }

@@ -53,7 +53,7 @@ pub(super) fn document_of<'a>(
     addresses: &[IpAddr],
 ) -> Result<Option<&'a Node>, Refusal> {
     let is_meant = |node: &&Node| {
-        node.name.as_deref() == Some(name) || node.address.is_some_and(|address| addresses.contains(&address))
+        node.name.as_deref() == Some(name) || node.addresses().iter().any(|address| addresses.contains(address))
     };
     let mut meant = config.nodes.iter().filter(is_meant);
     match (meant.next(), meant.next()) {
@@ -77,7 +77,9 @@ pub fn offer(
     let is_another_members = |node: &Node| {
         let mut others =
             membership.members.values().filter(|member| member.key != caller).map(|member| &member.identity);
-        others.any(|other| node.name.as_ref() == Some(&other.name) || node.address == Some(other.address.into()))
+        others.any(|other| {
+            node.name.as_ref() == Some(&other.name) || other.addresses().iter().any(|it| node.addresses().contains(it))
+        })
     };
     let free = spec.config.nodes.iter().filter(|node| !is_another_members(node)).cloned().collect();
     let free = Config { nodes: free, ..Config::default() };

@@ -1,5 +1,7 @@
 //! What a member's heartbeat changes in the membership.
 
+use std::net::IpAddr;
+
 use evenkeel_api::{
     diagnosis::Diagnosis,
     membership::{Member, Membership, Phase, Role, tokens},
@@ -8,7 +10,6 @@ use evenkeel_api::{
 use evenkeel_config::{Config, Sha256};
 
 use super::{member_with, refuse, validation};
-use crate::network::ranges::Ranges;
 
 /// Applies a heartbeat, and returns the phase that the member has moved to, if it has.
 ///
@@ -33,6 +34,12 @@ pub fn sync(
         member.profile = heartbeat.profile.clone().unwrap_or(member.profile);
         refuse(obstacles_to_move(&member, membership, config))?;
     }
+    if has_new_secondary_address(&member, heartbeat) {
+        // One that is refused must not keep the rest of the heartbeat out. The old one is given up all the same, so that
+        // two hosts can swap theirs.
+        let may_have = |address: &IpAddr| may_have_as_secondary(&member, *address, membership, config);
+        member.identity.secondary_address = heartbeat.secondary_address.filter(may_have);
+    }
     member.has_lost_address = has_lost_address(&member, heartbeat);
     if catches_up(&member, heartbeat, membership) {
         member.is_behind = false;
@@ -54,6 +61,18 @@ pub fn sync(
         tokens::spend(membership, &id);
     }
     Ok(moved)
+}
+
+/// A heartbeat that names no address says nothing of the secondary one either.
+pub fn has_new_secondary_address(member: &Member, heartbeat: &Heartbeat) -> bool {
+    heartbeat.address.is_some()
+        && heartbeat.secondary_address != member.identity.secondary_address
+        && member.phase < Phase::Departing
+}
+
+fn may_have_as_secondary(member: &Member, address: IpAddr, membership: &Membership, config: &Config) -> bool {
+    let is_taken = membership.members.values().any(|other| other.identity.secondary_address == Some(address));
+    !is_taken && validation::secondary_address(address, member.role, config).is_none()
 }
 
 /// Whether a member that was behind now reports the present epoch.
@@ -85,10 +104,7 @@ fn obstacles_to_move(member: &Member, membership: &Membership, config: &Config) 
             "if that node is gone, run `evenkeel node remove {other}`; otherwise change this host's address"
         ))
     });
-    let unusable = match Ranges::of(&config.cluster.network) {
-        Ok(ranges) => validation::address(address, config, ranges),
-        Err(problem) => Some(Diagnosis::new(problem.message)),
-    };
+    let unusable = validation::address(address, config);
     taken.into_iter().chain(unusable).chain(validation::profile(*role, identity, profile, config)).collect()
 }
 

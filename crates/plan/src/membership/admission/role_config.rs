@@ -23,6 +23,7 @@ pub fn document_for(role: Role, document: &Node) -> Node {
         role: written,
         ssh,
         address,
+        secondary_address,
         interface,
         overlay_interface,
         labels,
@@ -33,7 +34,7 @@ pub fn document_for(role: Role, document: &Node) -> Node {
     } = document.clone();
     let components = components_for(role, &components);
     // `taints`, `host` and `paths` stay whole: they describe this node and no other.
-    Node { name, role: written, ssh, address, interface, overlay_interface, labels, taints, components, host, paths }
+    Node { name, role: written, ssh, address, secondary_address, interface, overlay_interface, labels, taints, components, host, paths }
 }
 
 pub fn components_for(role: Role, components: &Components) -> Components {
@@ -106,6 +107,8 @@ fn network_for_worker(network: Network) -> Network {
         kube_proxy,
         manage_firewall,
         probe,
+        policy,
+        allowed_source_ranges,
     } = network;
     let Vxlan { vni, port, mtu, direct_routing } = vxlan;
     let vxlan = Vxlan { vni, port, mtu, direct_routing };
@@ -119,6 +122,8 @@ fn network_for_worker(network: Network) -> Network {
         kube_proxy,
         manage_firewall,
         probe,
+        policy,
+        allowed_source_ranges,
     }
 }
 

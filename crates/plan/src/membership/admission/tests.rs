@@ -10,17 +10,21 @@ use evenkeel_pki::{CertificateAuthority, Secrets};
 use serde_json::json;
 
 use super::*;
-use crate::rollout::generation::tests::running;
+use crate::{
+    node::preflight::tests::{DUAL_STACK, cluster_with},
+    rollout::generation::tests::running,
+};
 
 /// The node `nNUMBER` at 192.0.2.NUMBER.
 pub fn member(number: u8, role: Role, phase: Phase) -> Member {
-    let identity = Identity { name: format!("n{number}"), address: [192, 0, 2, number].into() };
+    let identity = Identity::new(format!("n{number}"), [192, 0, 2, number]);
     Member {
         id: format!("{number:032x}"),
         role,
         key: Sha256([number; 32]),
         phase,
-        pod_subnet: Ipv4Net::new_assert([10, 244, number - 1, 0].into(), 24),
+        pod_subnet: IpNet::new_assert([10, 244, number - 1, 0].into(), 24),
+        secondary_pod_subnet: None,
         profile: profile_at(&identity, role),
         identity,
         admitted_at: number.into(),
@@ -58,7 +62,7 @@ struct World {
     membership: Membership,
     generation: u64,
     config: Config,
-    node_objects: BTreeMap<String, Option<Ipv4Net>>,
+    node_objects: BTreeMap<String, Vec<IpNet>>,
 }
 
 impl World {
@@ -113,7 +117,7 @@ fn application(of: &Member) -> Application {
 fn a_node_object_with_a_wide_subnet_takes_all_within_it() {
     let mut world = World::new();
     for (name, subnet) in [("wide", "10.244.0.7/22"), ("within", "10.244.1.0/24"), ("last", "10.244.4.255/32")] {
-        world.node_objects.insert(name.into(), subnet.parse().ok());
+        world.node_objects.insert(name.into(), vec![subnet.parse().unwrap()]);
     }
     let joiner = world.admit(&member(9, Role::Worker, Phase::Admitted)).unwrap();
     assert_eq!(joiner.pod_subnet.to_string(), "10.244.5.0/24");
@@ -123,7 +127,7 @@ fn a_node_object_with_a_wide_subnet_takes_all_within_it() {
 fn a_joiner_gets_a_subnet_that_no_member_and_no_node_object_has() {
     let mut world = World::new();
     world.config.cluster.network.pod_cidrs = vec!["10.244.0.0/22".parse().unwrap()];
-    world.node_objects.insert("stranger".into(), "10.244.1.128/25".parse().ok());
+    world.node_objects.insert("stranger".into(), vec!["10.244.1.128/25".parse().unwrap()]);
     let mut subnet =
         |number| world.admit(&member(number, Role::Worker, Phase::Admitted)).map(|new| new.pod_subnet.to_string());
     assert_eq!([subnet(5).unwrap(), subnet(6).unwrap()], ["10.244.2.0/24", "10.244.3.0/24"]);
@@ -151,7 +155,7 @@ fn a_join_can_be_repeated_but_a_key_serves_one_node_and_never_returns() {
 #[test]
 fn nobody_gets_a_name_or_an_address_that_is_taken_or_reserved() {
     let mut world = World::new();
-    world.node_objects.insert("leftover".into(), None);
+    world.node_objects.insert("leftover".into(), Vec::new());
     let long = "a".repeat(64);
     for (names, words) in [
         (&["n1"][..], "already has a node named n1"),
@@ -212,7 +216,7 @@ fn a_new_address_is_checked_as_at_a_join() {
     let worker = member(2, Role::Worker, Phase::Member);
     world.membership.members.insert(worker.id.clone(), worker.clone());
     let taken = member(1, Role::Controller, Phase::Member).identity.address;
-    let mut move_to = |address: std::net::Ipv4Addr, with_profile: bool| {
+    let mut move_to = |address: std::net::IpAddr, with_profile: bool| {
         let profile = with_profile.then(|| profile_at(&Identity { address, ..worker.identity.clone() }, worker.role));
         let heartbeat = Heartbeat { address: Some(address), profile, ..Heartbeat::default() };
         let refusal = sync(&mut world.membership, worker.key, &heartbeat, &world.config).err();
@@ -300,7 +304,7 @@ fn a_nodes_own_subnet_is_adopted_only_if_it_is_free() {
     let mut membership = membership_of([member(1, Role::Controller, Phase::Member), worker.clone()]);
     let subnets = ["10.244.0.0/24", "10.244.8.0/23", "10.1.0.0/24", "10.244.9.0/24"];
     let adopted =
-        subnets.map(|subnet| adopt_subnet(&mut membership, &worker.id, subnet.parse().unwrap(), &ranges).is_ok());
+        subnets.map(|subnet| adopt_subnets(&mut membership, &worker.id, &[subnet.parse().unwrap()], &ranges).is_ok());
     assert_eq!(adopted, [false, false, false, true]);
     assert_eq!(membership.members[&worker.id].pod_subnet.to_string(), subnets[3]);
 }
@@ -469,4 +473,72 @@ fn joins_wait_until_the_cluster_has_settled_on_a_generation() {
     assert!(ask(Some(1), true).unwrap_err().contains("a rollout"));
     assert!(ask(Some(1), false).unwrap_err().contains("being verified"));
     assert!(ask(None, false).unwrap_err().contains("first node"));
+}
+
+/// The node `nNUMBER`, with 2001:db8::NUMBER and the matching IPv6 subnet too.
+fn dual_stack_member(number: u8, role: Role, phase: Phase) -> Member {
+    let mut member = member(number, role, phase);
+    member.identity.secondary_address = format!("2001:db8::{number}").parse().ok();
+    member.secondary_pod_subnet = format!("fd00:244:0:{}::/64", number - 1).parse().ok();
+    member
+}
+
+fn dual_stack_world() -> World {
+    let mut world = World::new();
+    world.config.cluster.network = cluster_with(DUAL_STACK).network;
+    world.config.cluster.api.extra_names.push("2001:db8::100".into());
+    world.membership = membership_of([dual_stack_member(1, Role::Controller, Phase::Member)]);
+    world
+}
+
+#[test]
+fn a_dual_stack_joiner_gets_a_free_subnet_of_each_family() {
+    let mut world = dual_stack_world();
+    world.node_objects.insert("stranger".into(), vec!["fd00:244:0:1::/64".parse().unwrap()]);
+    let joiner = world.admit(&dual_stack_member(7, Role::Worker, Phase::Admitted)).unwrap();
+    assert_eq!(json!(joiner.pod_subnets()), json!(["10.244.1.0/24", "fd00:244:0:2::/64"]));
+}
+
+#[test]
+fn a_joiners_secondary_address_is_checked_as_its_first_is() {
+    let mut world = dual_stack_world();
+    for (address, words) in [
+        ("2001:db8::1", "n1 already has the address"),
+        ("2001:db8::100", "api.extraNames"),
+        ("fd00:244::9", "range for pods"),
+        ("fe80::2", "cannot be reached"),
+        ("::ffff:192.0.2.1", "cannot be reached"),
+        ("192.0.2.9", "is not an IPv6 address"),
+        ("", "one address in each of the cluster's families"),
+    ] {
+        world.refuses(Role::Worker, |joiner| joiner.identity.secondary_address = address.parse().ok(), words);
+    }
+    let with_secondary = |joiner: &mut Member| joiner.identity.secondary_address = "2001:db8::2".parse().ok();
+    World::new().refuses(Role::Worker, with_secondary, "one address in each of the cluster's families");
+}
+
+#[test]
+fn two_nodes_can_swap_their_secondary_addresses_and_none_takes_anothers() {
+    let mut world = dual_stack_world();
+    let [one, other] = [2, 3].map(|number| dual_stack_member(number, Role::Worker, Phase::Member));
+    world.membership.members.extend([&one, &other].map(|member| (member.id.clone(), member.clone())));
+    let mut reports = |member: &Member, address: Option<_>, secondary_address| {
+        let heartbeat = Heartbeat { address, secondary_address, ..Heartbeat::default() };
+        sync(&mut world.membership, member.key, &heartbeat, &world.config).unwrap();
+        world.membership.members[&member.id].identity.secondary_address
+    };
+    let [first, second] = [&one, &other].map(|member| member.identity.secondary_address);
+    assert_eq!(reports(&one, None, None), first);
+    assert_eq!(reports(&one, Some(one.identity.address), second), None);
+    assert_eq!(reports(&other, Some(other.identity.address), first), first);
+    assert_eq!(reports(&one, Some(one.identity.address), second), second);
+}
+
+#[test]
+fn an_adopted_subnet_replaces_only_that_of_its_family() {
+    let World { mut membership, config, .. } = dual_stack_world();
+    let id = member(1, Role::Controller, Phase::Member).id;
+    let ranges = Ranges::of(&config.cluster.network).unwrap();
+    adopt_subnets(&mut membership, &id, &["fd00:244:0:9::/64".parse().unwrap()], &ranges).unwrap();
+    assert_eq!(json!(membership.members[&id].pod_subnets()), json!(["10.244.0.0/24", "fd00:244:0:9::/64"]));
 }

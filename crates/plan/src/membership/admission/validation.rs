@@ -1,20 +1,20 @@
-//! What a node may claim to be. Its name and address go into its certificates, so neither may be anyone else's.
+//! What a node may claim to be. Its name and addresses go into its certificates, so none may be anyone else's.
 
 use std::{
     collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
     membership::{ControlPlane, Identity, JOINING_TAINT, Member, Profile, Role},
 };
-use evenkeel_config::{Config, is_host_name, is_label_key, is_label_value};
+use evenkeel_config::{Config, IpFamily, is_host_name, is_label_key, is_label_value};
 
 use super::{AdmissionContext, offer::document_of};
 use crate::{
     kubernetes::node_object::{CONTROL_PLANE_LABEL, is_in_domain, is_valid_taint},
-    network::{overlay::can_be_a_host, ranges::Ranges},
+    network::{overlay::can_be_a_host, ranges::range_holding},
 };
 
 /// In bytes of JSON. Every controller reads every profile.
@@ -25,7 +25,7 @@ fn shown(text: &str) -> String {
     format!("`{}`", text.chars().take(80).collect::<String>().escape_debug())
 }
 
-pub fn identity(id: &str, identity: &Identity, context: &AdmissionContext) -> Vec<Diagnosis> {
+pub fn identity(id: &str, identity: &Identity, role: Role, context: &AdmissionContext) -> Vec<Diagnosis> {
     let mut found = Vec::new();
     if id.len() != 32 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         found.push(Diagnosis::new(format!("{} is not a node's ID", shown(id))).hint("run `evenkeel reset` here"));
@@ -34,13 +34,33 @@ pub fn identity(id: &str, identity: &Identity, context: &AdmissionContext) -> Ve
         let message = format!("the name {} {fault}", shown(&identity.name));
         found.push(Diagnosis::new(message).hint("set another `name` in a Node document"));
     }
-    found.extend(address(identity.address, &context.config, context.ranges));
+    found.extend(address(identity.address, &context.config));
+    match (identity.secondary_address, context.config.cluster.network.secondary_family()) {
+        (Some(address), Some(_)) => found.extend(secondary_address(address, role, &context.config)),
+        (None, None) => {}
+        _ => {
+            let message = "the node must have one address in each of the cluster's families, and no other";
+            found.push(Diagnosis::new(message).hint("join it with the cluster's release of evenkeel"));
+        }
+    }
     found
 }
 
-pub fn address(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<Diagnosis> {
-    let fault = address_fault(address, config, ranges)?;
+pub fn address(address: IpAddr, config: &Config) -> Option<Diagnosis> {
+    let fault = address_fault(address, config.cluster.network.primary_family(), config);
+    let fault = fault.or_else(|| extra_name_fault(address, config))?;
     Some(Diagnosis::new(format!("the address {address} {fault}")).hint("set another `address` in a Node document"))
+}
+
+/// The config need not have the second family yet, because in a rollout another node may be the first to get it.
+pub fn secondary_address(address: IpAddr, role: Role, config: &Config) -> Option<Diagnosis> {
+    let mut fault = address_fault(address, config.cluster.network.primary_family().other(), config);
+    // Before a cluster has the second family, a controller is reached in it only by an extra name.
+    if role == Role::Worker {
+        fault = fault.or_else(|| extra_name_fault(address, config));
+    }
+    let message = format!("the address {address} {}", fault?);
+    Some(Diagnosis::new(message).hint("set another `secondaryAddress` in a Node document"))
 }
 
 fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
@@ -64,18 +84,22 @@ fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
     }
 }
 
-fn address_fault(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<String> {
-    let is_this = |name: &String| name.parse::<IpAddr>().is_ok_and(|extra| extra.to_canonical() == address);
-    let ranges = [(ranges.pods, "pods"), (ranges.services, "Services")];
-    if !can_be_a_host(address) {
-        Some("cannot be reached by other nodes".into())
-    } else if let Some((range, of)) = ranges.iter().find(|(range, _)| range.contains(&address)) {
-        Some(format!("is inside {range}, the cluster's range for {of}"))
-    } else if config.cluster.api.extra_names.iter().any(is_this) {
-        Some("is the API server's, by api.extraNames".into())
-    } else {
-        None
+fn address_fault(address: IpAddr, family: IpFamily, config: &Config) -> Option<String> {
+    if IpFamily::of(address) != family {
+        return Some(format!("is not an {family} address"));
     }
+    if !can_be_a_host(address) {
+        return Some("cannot be reached by other nodes".into());
+    }
+    let network = &config.cluster.network;
+    let range = range_holding(address, network)?;
+    let of = if network.pod_cidrs.contains(&range) { "pods" } else { "Services" };
+    Some(format!("is inside {range}, the cluster's range for {of}"))
+}
+
+fn extra_name_fault(address: IpAddr, config: &Config) -> Option<String> {
+    let is_this = |name: &String| name.parse::<IpAddr>().is_ok_and(|extra| extra.to_canonical() == address);
+    config.cluster.api.extra_names.iter().any(is_this).then(|| "is the API server's, by api.extraNames".into())
 }
 
 /// The rules for a profile that other nodes are to rely on.
@@ -104,7 +128,7 @@ pub fn labels_and_taints(role: Role, identity: &Identity, profile: &Profile, con
         let message = format!("the node's labels, taints and resolvers take more than {} KiB", LARGEST_PROFILE >> 10);
         return vec![Diagnosis::new(message).hint("set some of them with kubectl")];
     }
-    let document = document_of(config, &identity.name, &[identity.address.into()]).ok().flatten();
+    let document = document_of(config, &identity.name, &identity.addresses()).ok().flatten();
     let mut found = Vec::new();
     for (key, value) in &profile.labels {
         let is_granted = role == Role::Controller || document.is_some_and(|node| node.labels.get(key) == Some(value));

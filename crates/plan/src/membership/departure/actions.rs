@@ -19,12 +19,17 @@ pub enum NodeAction {
     DrainToLeave,
     DrainToMaintain,
     DrainToChange,
+    RegisterAgain,
     Uncordon,
     ShutOut,
 }
 
 impl NodeAction {
     pub fn of(member: &Member) -> Option<Self> {
+        // Once its Node may be gone, nothing else can be done for the node.
+        if member.rollout_progress.is_registering() && member.phase <= Phase::Draining {
+            return Some(Self::RegisterAgain);
+        }
         match (member.phase, member.maintenance) {
             (Phase::Draining, _) => Some(Self::DrainToLeave),
             (Phase::Expelled, _) => Some(Self::ShutOut),
@@ -32,7 +37,7 @@ impl NodeAction {
             (Phase::Member, Maintenance::Ending) => Some(Self::Uncordon),
             (Phase::Member, Maintenance::Off) => match member.rollout_progress.turn?.stage {
                 Stage::Draining => Some(Self::DrainToChange),
-                Stage::Changing => None,
+                Stage::Registering | Stage::Changing => None,
                 Stage::Uncordoning => Some(Self::Uncordon),
             },
             _ => None,
@@ -50,9 +55,10 @@ impl NodeAction {
             Self::DrainToMaintain => member.maintenance = Maintenance::On,
             Self::DrainToChange => {
                 if let Some(turn) = &mut member.rollout_progress.turn {
-                    turn.stage = Stage::Changing;
+                    turn.stage = turn.stage_after_drain();
                 }
             }
+            Self::RegisterAgain => member.rollout_progress.finish_registering(),
             Self::Uncordon => {
                 member.maintenance = Maintenance::Off;
                 member.rollout_progress.turn.take_if(|turn| turn.stage == Stage::Uncordoning);
@@ -77,7 +83,8 @@ impl NodeAction {
         match self {
             Self::DrainToLeave => "drained it, and it departs",
             Self::DrainToMaintain => "drained it for maintenance",
-            Self::DrainToChange => "drained it for a new kubelet",
+            Self::DrainToChange => "drained it for its turn",
+            Self::RegisterAgain => "registered it again, with a pod subnet of each family",
             Self::Uncordon => "it is back in service",
             Self::ShutOut => "removed it from the cluster",
         }

@@ -5,27 +5,27 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, fmt, net::Ipv4Addr, time::Duration};
+use std::{collections::BTreeSet, fmt, net::IpAddr, time::Duration};
 
 use evenkeel_api::node_state::{
     NodeState,
     addresses::{AddressHistory, LostAddress},
     generations::Generation,
 };
-use evenkeel_config::Problem;
-use ipnet::Ipv4Net;
+use evenkeel_config::{IpFamily, Problem};
+use ipnet::IpNet;
 
 use super::identity::{self, default_address, usable};
 use crate::{
-    host::facts::{Facts, Interface},
+    host::facts::{Facts, Interface, Unusable},
     network::ranges::range_holding,
     rollout::{generation, refusals},
 };
 
 /// During a boot, addresses come and go.
-const SETTLES_WITHIN: Duration = Duration::from_secs(5);
+pub(super) const SETTLES_WITHIN: Duration = Duration::from_secs(5);
 /// Only time tells an address that floats from one that was added before the old one was deleted.
-const COMES_BACK_WITHIN: Duration = Duration::from_secs(60);
+pub(super) const COMES_BACK_WITHIN: Duration = Duration::from_secs(60);
 /// In seconds. After that, the old address may well come back as a floating one.
 const REGAINED_WITHIN: i64 = 24 * 3600;
 const MOST_OTHERS: usize = 64;
@@ -33,7 +33,7 @@ const MOST_LOST: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Move {
-    pub to: Ipv4Addr,
+    pub to: IpAddr,
     pub cause: Cause,
 }
 
@@ -86,7 +86,7 @@ pub fn next_move(node: &NodeState, facts: &Facts) -> Option<Move> {
     {
         return Some(Move { to, cause: Cause::Configured });
     }
-    if let Some(to) = before_rollback(node).filter(|to| *to != own && facts.has_address((*to).into())) {
+    if let Some(to) = before_rollback(node).filter(|to| *to != own && facts.has_address(*to)) {
         return Some(Move { to, cause: Cause::RolledBack });
     }
     if node.generations.desired.node().is_some_and(|document| document.address.is_some()) {
@@ -96,8 +96,8 @@ pub fn next_move(node: &NodeState, facts: &Facts) -> Option<Move> {
 }
 
 /// The address that `up` moves to with no delay, if the node's own is gone.
-pub fn successor_address(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
-    if facts.has_address(node.identity.address.into()) {
+pub fn successor_address(node: &NodeState, facts: &Facts) -> Option<IpAddr> {
+    if facts.has_address(node.identity.address) {
         return None;
     }
     let Move { to, cause } = next_move(node, facts)?;
@@ -105,7 +105,7 @@ pub fn successor_address(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
 }
 
 /// The address that an unconfirmed change of `address` or `interface` asks for, or why this host cannot give it.
-pub fn configured(node: &NodeState, facts: &Facts) -> Option<Result<Ipv4Addr, Problem>> {
+pub fn configured(node: &NodeState, facts: &Facts) -> Option<Result<IpAddr, Problem>> {
     let generations = &node.generations;
     let good = generations.last_good.as_ref().filter(|_| generations.is_unconfirmed())?;
     let document = generations.desired.node()?;
@@ -115,12 +115,13 @@ pub fn configured(node: &NodeState, facts: &Facts) -> Option<Result<Ipv4Addr, Pr
     }
     let mut document = document.clone();
     if document.address.is_none() && identity::is_on_named_interface(node, &document, facts) {
-        document.address = Some(node.identity.address.into());
+        document.address = Some(node.identity.address);
     }
     let path = |key: &str| format!("nodes.{index}.{key}");
     let mut facts = facts.clone();
     identity::mark_floating(&mut facts, &generations.desired.config.cluster);
-    Some(identity::choose_address(&document, &facts, path).and_then(|address| {
+    let family = IpFamily::of(node.identity.address);
+    Some(identity::choose_address(&document, family, &facts, path).and_then(|address| {
         match range_holding(address, &generations.desired.config.cluster.network) {
             Some(range) => Err(Problem::new(path("interface"), format!("its address, {address}, is inside {range}"))),
             None => Ok(address),
@@ -128,7 +129,7 @@ pub fn configured(node: &NodeState, facts: &Facts) -> Option<Result<Ipv4Addr, Pr
     }))
 }
 
-fn before_rollback(node: &NodeState) -> Option<Ipv4Addr> {
+fn before_rollback(node: &NodeState) -> Option<IpAddr> {
     let moved = node.addresses.configured_move?;
     let Generation { epoch, number, serial, .. } = node.generations.desired;
     // A node's own rollback lowers the serial, and the cluster's lowers the number.
@@ -136,27 +137,23 @@ fn before_rollback(node: &NodeState) -> Option<Ipv4Addr> {
     is_rolled_back.then_some(moved.from)
 }
 
-fn find(facts: &Facts, address: Ipv4Addr) -> Option<(&Interface, &Ipv4Net)> {
-    let mut all = facts.interfaces.iter().flat_map(|link| link.addresses.iter().map(move |own| (link, own)));
-    all.find(|(_, own)| own.addr() == address)
-}
-
-/// Tools for virtual IPs can give those a lifetime too, but as a /32.
-fn is_from_dhcp(interface: &Interface, own: &Ipv4Net) -> bool {
-    interface.expiring.contains(&own.addr()) && own.prefix_len() < 32
+/// Tools for virtual IPs can give those a lifetime too, but as a /32. An IPv6 address with a lifetime proves nothing,
+/// because a router gives one to a host that has a static address too.
+fn is_from_dhcp(interface: &Interface, own: &IpNet) -> bool {
+    own.addr().is_ipv4() && interface.expiring.contains(&own.addr()) && !interface.is_host_only(own)
 }
 
 /// An address of the cluster's is never the node's own, whichever interface has it.
-fn can_be_taken(node: &NodeState, interface: &Interface, address: Ipv4Addr) -> bool {
+fn can_be_taken(node: &NodeState, interface: &Interface, address: IpAddr) -> bool {
     let cluster = &node.generations.desired.config.cluster;
-    usable(interface).any(|own| own == address)
+    usable(interface, IpFamily::of(node.identity.address)).any(|own| own == address)
         && range_holding(address, &cluster.network).is_none()
         && !identity::api_addresses(cluster).any(|shared| shared == address)
 }
 
 /// An address that the node has lost and the host has again, or else a new one from DHCP in its place.
-fn regained(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
-    let present = find(facts, node.identity.address);
+fn regained(node: &NodeState, facts: &Facts) -> Option<IpAddr> {
+    let present = facts.find_address(node.identity.address);
     let mut lost = node.addresses.lost.iter().take_while(|lost| lost.address != node.identity.address).peekable();
     if lost.peek().is_none() || present.is_some_and(|(interface, own)| is_from_dhcp(interface, own)) {
         return None;
@@ -165,10 +162,10 @@ fn regained(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
         interface.addresses.iter().filter(|own| is_from_dhcp(interface, own)).map(move |own| (interface, own))
     });
     let is_on_floating = present.is_some_and(|(interface, own)| interface.looks_floating(own));
-    let is_no_worse = |(interface, own): &(&Interface, &Ipv4Net)| is_on_floating || !interface.looks_floating(own);
-    let is_better = |found: &(&Interface, &Ipv4Net)| is_no_worse(found) && can_be_taken(node, found.0, found.1.addr());
+    let is_no_worse = |(interface, own): &(&Interface, &IpNet)| is_on_floating || !interface.looks_floating(own);
+    let is_better = |found: &(&Interface, &IpNet)| is_no_worse(found) && can_be_taken(node, found.0, found.1.addr());
     let is_back = |lost: &&LostAddress| {
-        let found = find(facts, lost.address);
+        let found = facts.find_address(lost.address);
         found.is_some_and(|found| if lost.was_extra_name { is_no_worse(&found) } else { is_better(&found) })
     };
     let back = lost.find(is_back).map(|lost| lost.address);
@@ -181,24 +178,27 @@ fn regained(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
 
 /// While the old interface is there, no other counts: its cable or its DHCP server may only be late.
 fn successor(node: &NodeState, facts: &Facts) -> Option<Move> {
-    if facts.has_address(node.identity.address.into()) {
+    let address = node.identity.address;
+    let is_tentative = facts.interfaces.iter().any(|link| link.unusable.contains(&(address, Unusable::Tentative)));
+    if facts.has_address(address) || is_tentative {
         return None;
     }
+    let family = IpFamily::of(address);
     let named = node.generations.desired.node().and_then(|document| document.interface.as_ref());
-    let default = default_address(facts);
+    let default = default_address(facts, family);
     let Some(interface) = named.or(node.interface.as_ref()).and_then(|name| facts.interface(name)) else {
-        let (interface, own) = find(facts, default.filter(|_| named.is_none())?)?;
+        let (interface, own) = facts.find_address(default.filter(|_| named.is_none())?)?;
         return move_to(node, interface, own);
     };
     let has_default_route =
-        facts.default_route().is_some_and(|route| route.interface.as_ref() == Some(&interface.name));
-    // A lone /32 with no route is more likely an address that floats between hosts.
-    let candidates = interface.addresses.iter().filter(|own| own.prefix_len() < 32 || has_default_route);
+        facts.default_route(family).is_some_and(|route| route.interface.as_ref() == Some(&interface.name));
+    // A lone /32 or /128 with no route is more likely an address that floats between hosts.
+    let candidates = interface.addresses_in(family).filter(|own| !interface.is_host_only(own) || has_default_route);
     let moves = candidates.filter_map(|own| move_to(node, interface, own));
     moves.min_by_key(|candidate| (candidate.delay(), Some(candidate.to) != default))
 }
 
-fn move_to(node: &NodeState, interface: &Interface, own: &Ipv4Net) -> Option<Move> {
+fn move_to(node: &NodeState, interface: &Interface, own: &IpNet) -> Option<Move> {
     let to = own.addr();
     let was_beside = node.addresses.others.contains(&to) && !is_from_dhcp(interface, own);
     let looks_floating = interface.looks_floating(own);
@@ -215,7 +215,7 @@ pub fn noted(node: &NodeState, facts: &Facts, now: i64) -> (Option<String>, Addr
     let mut history = node.addresses.clone();
     history.lost.retain(|lost| now.saturating_sub(lost.at) < REGAINED_WITHIN || lost.address == address);
     let place = history.lost.iter().position(|lost| lost.address == address);
-    let Some((interface, _)) = find(facts, address) else {
+    let Some((interface, _)) = facts.find_address(address) else {
         if place.is_none() {
             history.lost.truncate(MOST_LOST - 1);
             let mut extra_names = identity::api_addresses(&node.generations.desired.config.cluster);
@@ -225,8 +225,8 @@ pub fn noted(node: &NodeState, facts: &Facts, now: i64) -> (Option<String>, Addr
         return (node.interface.clone(), history);
     };
     history.lost.truncate(place.unwrap_or(MOST_LOST));
-    let is_other = |own: &&Ipv4Net| own.addr() != address && !is_from_dhcp(interface, own);
-    let others: BTreeSet<_> = interface.addresses.iter().filter(is_other).map(Ipv4Net::addr).collect();
+    let is_other = |own: &&IpNet| own.addr() != address && !is_from_dhcp(interface, own);
+    let others: BTreeSet<_> = interface.addresses_in(IpFamily::of(address)).filter(is_other).map(IpNet::addr).collect();
     history.others.remove(&address);
     history.others.extend(&others);
     if history.others.len() > MOST_OTHERS {

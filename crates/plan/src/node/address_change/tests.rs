@@ -18,7 +18,7 @@ fn host(interfaces: &[(&str, &[&str])]) -> Facts {
         let mut interface = Interface { name: (*name).into(), up: true, ..Interface::default() };
         for text in *addresses {
             let (own, mark) = text.split_once(' ').unwrap_or((text, ""));
-            let own: Ipv4Net = own.parse().unwrap();
+            let own: IpNet = own.parse().unwrap();
             interface.addresses.push(own);
             interface.expiring.extend((mark == "dynamic").then_some(own.addr()));
             interface.floating.extend((mark == "label").then_some(own.addr()));
@@ -65,6 +65,27 @@ fn a_node_follows_its_own_interface_and_no_other() {
     assert_eq!(moved(&[("eth0", &["192.0.2.7/24", OWN])]), None);
     assert_eq!(moved(&[("eth0", &[]), other]), None);
     assert_eq!(moved(&[other]).unwrap(), "198.51.100.1 after 5");
+}
+
+#[test]
+fn a_node_never_moves_to_the_other_family() {
+    let mut node = node_on(&[OWN, "2001:db8::1/64"]);
+    assert!(node.addresses.others.is_empty());
+    assert_eq!(follow(&mut node, &eth0(&["2001:db8::7/64"])), None);
+}
+
+#[test]
+fn an_ipv6_node_waits_for_a_tentative_address_and_returns_from_one_that_a_router_gave() {
+    let [own, from_router] = ["2001:db8::1/64", "2001:db8::a/64 dynamic"];
+    let mut node = running();
+    node.identity.address = "2001:db8::1".parse().unwrap();
+    assert_eq!(follow(&mut node, &eth0(&[OWN, from_router, own])), None);
+    let mut booting = eth0(&[OWN, from_router]);
+    booting.interfaces[0].unusable.push((node.identity.address, Unusable::Tentative));
+    assert_eq!(follow(&mut node, &booting), None);
+    assert_eq!(follow(&mut node, &eth0(&[OWN, from_router])).unwrap(), "2001:db8::a after 60");
+    assert_eq!(follow(&mut node, &eth0(&[OWN, from_router, own])).unwrap(), "2001:db8::1 after 5");
+    assert_eq!(follow(&mut node, &eth0(&["2001:db8::b/128 dynamic"])).unwrap(), "2001:db8::b after 5");
 }
 
 #[test]

@@ -6,6 +6,7 @@ pub mod managed_files;
 mod neighbours;
 mod networking;
 mod overlay;
+mod ranges;
 mod selinux;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -13,7 +14,7 @@ pub(crate) mod tests;
 use evenkeel_api::{layout::Layout, membership::Identity};
 use evenkeel_config::{Component, Network, Provider};
 
-pub use self::{machine::HOST_BINARIES, neighbours::is_foreign};
+pub use self::{machine::HOST_BINARIES, neighbours::is_foreign, ranges::of_new_ranges};
 use super::claims::Claims;
 use crate::host::{
     checks::{Finding, Port},
@@ -26,6 +27,7 @@ pub struct Needs {
     pub identity: Identity,
     pub ports: Vec<Port>,
     pub network: Network,
+    pub overlay_interface: Option<String>,
     pub layout: Layout,
     pub etcd_members: Vec<Component>,
     /// Absent on a fresh host.
@@ -59,7 +61,7 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         firewall::check,
         networking::address,
         networking::ports,
-        networking::ranges,
+        ranges::check,
         overlay::check,
         neighbours::kubelet,
         neighbours::cni,

@@ -1,33 +1,29 @@
-//! Checks of the node's address, ports and ranges.
+//! Checks of the node's address and ports.
 
 use std::net::SocketAddr;
 
-use ipnet::Ipv4Net;
-
 use super::Needs;
-use crate::{
-    host::{
-        checks::{Finding, Port},
-        facts::{Facts, Route},
-        resolv_conf::NO_POD_RESOLVER,
-    },
-    network::{WIDEST_NETWORK, ipv4_ranges},
+use crate::host::{
+    checks::{Finding, Port},
+    facts::Facts,
+    resolv_conf::{self, NO_POD_RESOLVER},
 };
 
 pub fn address(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let mut findings = Vec::new();
     let address = needs.identity.address;
-    if !facts.has_address(address.into()) {
+    if !facts.has_address(address) {
         findings.push(Finding::failure(
             format!("no interface has the node's address, {address}"),
             "give the host that address again, or set another `address` in its Node document",
         ));
     }
     let can_relay = facts.names_resolver && needs.runs_pod_network();
-    if facts.resolvers.is_empty() && !can_relay {
+    if resolv_conf::for_pods(&facts.resolvers, &needs.network).is_empty() && !can_relay {
+        let family = needs.network.primary_family();
         findings.push(Finding::warning(
             NO_POD_RESOLVER,
-            "add an IPv4 nameserver that is not on loopback to /etc/resolv.conf",
+            format!("add an {family} nameserver that is not on loopback to /etc/resolv.conf"),
         ));
     }
     findings
@@ -71,38 +67,4 @@ fn collide(one: SocketAddr, other: SocketAddr) -> bool {
     let a = one.ip().to_canonical();
     let b = other.ip().to_canonical();
     one.port() == other.port() && (a == b || a.is_unspecified() || b.is_unspecified())
-}
-
-pub fn ranges(facts: &Facts, needs: &Needs) -> Vec<Finding> {
-    // An address can come without a route: a /32, or one on a link that is down.
-    let connected = facts.interfaces.iter().flat_map(|interface| {
-        let name = Some(interface.name.clone());
-        let route =
-            move |own: &Ipv4Net| Route { destination: own.trunc(), interface: name.clone(), ..Route::default() };
-        interface.addresses.iter().map(route)
-    });
-    let routes: Vec<_> = facts.routes.iter().cloned().chain(connected).collect();
-    let network = &needs.network;
-    let named = [("pod", "podCIDRs", &network.pod_cidrs), ("Service", "serviceCIDRs", &network.service_cidrs)];
-    let mut findings = Vec::new();
-    for (kind, key, ranges) in named {
-        for range in ipv4_ranges(ranges) {
-            // Once the range is in use, routes inside it are the pod network's own, whoever provides that.
-            let in_use = needs.claims.as_ref().is_some_and(|claims| claims.has_range(range));
-            let overlap = routes.iter().find(|route| {
-                let inside = range.contains(&route.destination);
-                let around = route.destination.contains(&range) && route.destination.prefix_len() >= WIDEST_NETWORK;
-                if inside { !in_use } else { around }
-            });
-            let fix = format!("set network.{key} to a range that your networks do not use");
-            if let Some(route) = overlap {
-                let message = format!("the {kind} range {range} overlaps the route {route}");
-                findings.push(Finding::failure(message, fix).fatal_if(!in_use));
-            } else if let Some(resolver) = facts.resolvers.iter().find(|ip| ipnet::IpNet::V4(range).contains(*ip)) {
-                let message = format!("the {kind} range {range} holds the host's resolver, {resolver}");
-                findings.push(Finding::failure(message, fix).fatal_if(!in_use));
-            }
-        }
-    }
-    findings
 }

@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use evenkeel_api::layout;
-use evenkeel_config::Paths;
+use evenkeel_config::{Cluster, IpFamily, Paths};
 
 use super::*;
 use crate::{
@@ -19,6 +19,20 @@ pub fn interface(name: &str, address: &str) -> Interface {
 
 pub fn route(destination: &str, interface: &str) -> Route {
     Route { destination: destination.parse().unwrap(), interface: Some(interface.into()), ..Route::default() }
+}
+
+pub const DUAL_STACK: &[&str] = &["10.244.0.0/16", "fd00:244::/56"];
+pub const IPV6_ONLY: &[&str] = &["fd00:244::/56"];
+
+/// With these pod ranges, and a Service range in the family of each.
+pub fn cluster_with(pods: &[&str]) -> Cluster {
+    let mut cluster = Cluster::default();
+    let network = &mut cluster.network;
+    network.pod_cidrs = pods.iter().map(|range| range.parse().unwrap()).collect();
+    network.node_cidr_mask_sizes.clear();
+    let services = |family| if family == IpFamily::V4 { "10.96.0.0/12" } else { "fd00:96::/112" };
+    network.service_cidrs = network.families().into_iter().map(|family| services(family).parse().unwrap()).collect();
+    cluster
 }
 
 fn disk(gibibytes: u64) -> Disk {
@@ -50,13 +64,14 @@ pub fn good_host() -> (Facts, Needs) {
         setting: Some(setting.into()),
     };
     let needs = Needs {
-        identity: Identity { name: "web-1".into(), address: "192.0.2.10".parse().unwrap() },
+        identity: Identity::new("web-1", [192, 0, 2, 10]),
         ports: vec![
             port(Component::Etcd, "127.0.0.1:2379", "the etcd URL"),
             port(Component::Etcd, "192.0.2.10:2379", "the etcd URL"),
             port(Component::KubeApiserver, "0.0.0.0:6443", "--secure-port"),
         ],
         network: Network::default(),
+        overlay_interface: None,
         layout: Layout::new(&Paths::default()),
         etcd_members: vec![Component::Etcd],
         claims: None,
@@ -135,6 +150,38 @@ fn a_range_may_overlap_no_network_but_a_split_default_route() {
     assert_eq!(with("0.0.0.0/1"), NOTHING);
     let resolver = judged(|facts, _| facts.resolvers = vec!["10.100.0.2".parse().unwrap()]);
     assert_eq!(resolver, ["the Service range 10.96.0.0/12 holds the host's resolver, 10.100.0.2"]);
+}
+
+fn judged_as_dual_stack(routes: &[(&str, &str)]) -> Vec<String> {
+    judged(|facts, needs| {
+        needs.network = cluster_with(DUAL_STACK).network;
+        facts.interfaces[1].mtu = 1500;
+        facts.routes.extend(routes.iter().map(|(destination, interface)| route(destination, interface)));
+    })
+}
+
+#[test]
+fn an_ipv6_range_may_overlap_no_network_but_a_vpns_wide_route_or_a_delegated_prefix() {
+    assert_eq!(
+        judged_as_dual_stack(&[("fd00:244:0:7::/64", "tun0"), ("fd00:96::/48", "eth0")]),
+        [
+            "the pod range fd00:244::/56 overlaps the route fd00:244:0:7::/64 dev tun0",
+            "the Service range fd00:96::/112 overlaps the route fd00:96::/48 dev eth0",
+        ]
+    );
+    assert_eq!(judged_as_dual_stack(&[("::/0", "eth0"), ("fd00::/8", "tun0"), ("fd00:244::/48", "lo")]), NOTHING);
+}
+
+#[test]
+fn a_running_node_judges_only_the_ranges_that_are_new() {
+    let node = crate::rollout::generation::tests::running();
+    let eth0 = Interface { mtu: 1500, ..interface("eth0", "192.0.2.1/24") };
+    let mut facts = Facts { interfaces: vec![eth0, interface("cni0", "10.244.0.1/24")], ..Facts::default() };
+    let new = cluster_with(DUAL_STACK).network;
+    assert!(of_new_ranges(&facts, &node, &new).is_empty());
+    facts.routes.push(route("fd00:244::/64", "eth0"));
+    facts.interfaces[0].mtu = 1280;
+    assert_eq!(of_new_ranges(&facts, &node, &new).len(), 2);
 }
 
 fn used_by_a_cluster(facts: &mut Facts) {

@@ -72,11 +72,12 @@ impl World {
         let endpoints = Endpoints { node_api: at(6442), kubelet: at(10250), control_plane };
         let member = Member {
             id: id.clone(),
-            identity: Identity { name: id.clone(), address },
+            identity: Identity::new(id.clone(), address),
             role,
             key: Sha256([number; 32]),
             phase,
             pod_subnet: format!("10.244.{number}.0/24").parse().unwrap(),
+            secondary_pod_subnet: None,
             profile: Profile { endpoints, labels: [].into(), taints: Vec::new(), resolvers: Vec::new() },
             admitted_at: number.into(),
             token: phase.is_joining().then(|| "t".into()),
