@@ -10,14 +10,19 @@ use evenkeel_agent::{
     recovery::draft::{Draft, Etcd},
     unix_time,
 };
-use evenkeel_api::{membership::Membership, record::PREFIX};
+use evenkeel_api::{
+    membership::Membership,
+    node_api::{Code, EPOCH, TOKENS, TokenInfo},
+    record::PREFIX,
+};
 use evenkeel_config::EtcdCluster;
 use evenkeel_pki::{CertificateAuthority, CertificateSpec};
 use evenkeel_plan::recovery::{
     lost_quorum::LostClusters,
     quorum::{self, Answer, Verdict, Voter},
 };
-use futures::future::try_join_all;
+use evenkeel_transport::Client;
+use futures::future::{join_all, try_join_all};
 use tokio::time::{sleep, timeout};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
@@ -29,14 +34,33 @@ pub struct Survey<'a>(pub &'a Draft);
 impl Survey<'_> {
     /// Those of the clusters that have no quorum.
     pub async fn lost_among(&self, clusters: &[EtcdCluster]) -> Result<LostClusters> {
-        let verdicts = try_join_all(clusters.iter().map(|cluster| self.verdict(*cluster))).await?;
+        let verdicts = try_join_all(clusters.iter().map(|cluster| self.verdict(*cluster)));
+        let (verdicts, is_disowned) = tokio::join!(verdicts, self.call_controllers());
         let mut lost = LostClusters::new();
-        for (cluster, verdict) in clusters.iter().zip(verdicts) {
+        if is_disowned {
+            return Ok(lost);
+        }
+        for (cluster, verdict) in clusters.iter().zip(verdicts?) {
             if let Verdict::Lost(surviving) = verdict {
                 lost.insert(*cluster, surviving);
             }
         }
         Ok(lost)
+    }
+
+    /// The other controllers' etcd refuses a host that they do not know, which must not be taken for a lost quorum. If
+    /// this node has moved, the call tells them its address. Returns true if they have removed it, which they can tell
+    /// only with a quorum.
+    async fn call_controllers(&self) -> bool {
+        let node = &self.0.node;
+        let call = async |node_api: SocketAddr| {
+            let controller = Client::to_controllers(&node.key, node.pins().ok()?, vec![node_api]).ok()?;
+            let calls = async { tokio::join!(controller.get::<u32>(EPOCH), controller.get::<Vec<TokenInfo>>(TOKENS)) };
+            let (_, with_quorum) = timeout(ANSWERS_WITHIN, calls).await.ok()?;
+            with_quorum.err()?.code()
+        };
+        let refusals = join_all(node.other_controllers().map(|other| call(other.endpoints.node_api))).await;
+        refusals.iter().any(|code| matches!(code, Some(Code::Removed | Code::Unknown)))
     }
 
     /// A member of the main etcd that has a quorum right now.

@@ -21,7 +21,7 @@ use evenkeel_pki::NodeKey;
 use evenkeel_plan::recovery::epoch::{KnownControllers, announcement_targets};
 use evenkeel_transport::{Caller, Client, Refuse};
 use futures::{StreamExt, future::join_all, stream};
-use tokio::{task::JoinSet, time::timeout};
+use tokio::{sync::watch, task::JoinSet, time::timeout};
 use tracing::info;
 
 use crate::{
@@ -42,7 +42,8 @@ pub struct Epochs {
     endpoint: Arc<Mutex<EpochEndpoint>>,
     /// The controller that had a newer epoch, or an unknown address, when it was last asked.
     newer_controller: Option<SocketAddr>,
-    peers_asked: Option<Instant>,
+    /// From which address the other controllers were last asked, and when.
+    peers_asked: Option<(SocketAddr, Instant)>,
     /// The announcement under way, and the task that sends it.
     announcing: Option<(EpochAnnouncement, JoinSet<()>)>,
 }
@@ -52,11 +53,17 @@ struct EpochEndpoint {
     known: Option<KnownControllers>,
     /// One address for each announcing host, so that one host cannot crowd out the others.
     announced: BTreeMap<IpAddr, SocketAddr>,
+    controller_keys: BTreeSet<Sha256>,
+    callers: watch::Sender<Callers>,
 }
+
+/// The address from which each of the other controllers has last asked for the epoch, by its key.
+pub type Callers = BTreeMap<Sha256, IpAddr>;
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
     known: KnownControllers,
+    controller_keys: BTreeSet<Sha256>,
     key: NodeKey,
     pins: Vec<Sha256>,
     node_api: SocketAddr,
@@ -72,6 +79,7 @@ impl Input {
         }
         Some(Self {
             known: KnownControllers::of(node),
+            controller_keys: node.other_controllers().map(|controller| controller.key).collect(),
             key: node.key.clone(),
             pins: node.pins().ok()?,
             node_api: node.own_node_api(),
@@ -112,6 +120,10 @@ impl Epochs {
         Router::new().route(EPOCH, get(get_epoch).post(receive_announcement)).with_state(self.endpoint.clone())
     }
 
+    pub fn callers(&self) -> watch::Receiver<Callers> {
+        lock(&self.endpoint).callers.subscribe()
+    }
+
     fn keep_announcing(&mut self, input: &Input) {
         let announcement = EpochAnnouncement { epoch: input.known.epoch, node_api: input.node_api };
         self.announcing.take_if(|(sent, _)| *sent != announcement || !input.serves);
@@ -134,19 +146,22 @@ impl Reconciler for Epochs {
         let Some(input) = input else {
             self.announcing = None;
             self.newer_controller = None;
-            *lock(&self.endpoint) = EpochEndpoint::default();
+            let mut endpoint = lock(&self.endpoint);
+            *endpoint = EpochEndpoint { callers: endpoint.callers.clone(), ..EpochEndpoint::default() };
             return Ok(None);
         };
         self.keep_announcing(input);
         let mut addresses: BTreeSet<_> = {
             let mut endpoint = lock(&self.endpoint);
             endpoint.known = Some(input.known.clone());
+            endpoint.controller_keys.clone_from(&input.controller_keys);
             std::mem::take(&mut endpoint.announced).into_values().chain(self.newer_controller).collect()
         };
-        let asks_peers =
-            input.role == Role::Controller && self.peers_asked.is_none_or(|at| at.elapsed() >= ASK_PEERS_EVERY);
+        // After a move it asks at once, because that is how the others learn to let it reach their etcd.
+        let is_due = |(from, at): (SocketAddr, Instant)| from != input.node_api || at.elapsed() >= ASK_PEERS_EVERY;
+        let asks_peers = input.role == Role::Controller && self.peers_asked.is_none_or(is_due);
         if asks_peers {
-            self.peers_asked = Some(Instant::now());
+            self.peers_asked = Some((input.node_api, Instant::now()));
             addresses.extend(&input.known.controllers);
         }
         addresses.remove(&input.node_api);
@@ -178,8 +193,13 @@ fn not_yet() -> Refuse {
     Code::Unavailable.because("this node does not know its cluster yet").into()
 }
 
-async fn get_epoch(State(endpoint): State<Arc<Mutex<EpochEndpoint>>>) -> Result<Json<u32>, Refuse> {
-    Ok(Json(lock(&endpoint).known.as_ref().ok_or_else(not_yet)?.epoch))
+async fn get_epoch(State(endpoint): State<Arc<Mutex<EpochEndpoint>>>, caller: Caller) -> Result<Json<u32>, Refuse> {
+    let endpoint = lock(&endpoint);
+    if endpoint.controller_keys.contains(&caller.key) {
+        let address = caller.address.ip().to_canonical();
+        endpoint.callers.send_if_modified(|callers| callers.insert(caller.key, address) != Some(address));
+    }
+    Ok(Json(endpoint.known.as_ref().ok_or_else(not_yet)?.epoch))
 }
 
 async fn receive_announcement(
