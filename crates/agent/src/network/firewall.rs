@@ -1,6 +1,6 @@
 //! Opens what the node needs in firewalld or ufw, and follows the other nodes' addresses.
 
-use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use evenkeel_api::node_state::NodeState;
@@ -8,7 +8,10 @@ use evenkeel_host::{
     firewall::{Active, Firewalls},
     netlink::events::RuleEvents,
 };
-use evenkeel_plan::network::firewall::{DesiredRules, ServedPorts};
+use evenkeel_plan::network::{
+    firewall::{DesiredRules, ServedPorts},
+    guard::Controllers,
+};
 use tokio::{
     sync::{Mutex, watch},
     task::spawn_blocking,
@@ -17,7 +20,7 @@ use tracing::info;
 
 use crate::{
     clients::{SharedClients, node_watch::NodeSubscription},
-    node::local::{Applied, Local},
+    node::local::Applied,
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
@@ -25,20 +28,8 @@ use crate::{
 pub fn input(node: &NodeState, applied: &Applied) -> Option<ServedPorts> {
     let Applied { generation, ranges, profile, etcd_members, .. } = applied;
     let cluster = &generation.config.cluster;
-    let ports = ServedPorts::of(cluster, node.identity.address, ranges.pods, &profile.endpoints, etcd_members)?;
+    let ports = ServedPorts::of(cluster, &node.identity, &ranges.pod_ranges(), &profile.endpoints, etcd_members)?;
     Some(if node.opens_apis_to_anyone { ports } else { ports.without_anyone() })
-}
-
-/// Tells the reconciler of the other controllers. They are no part of its input, because the node's health would
-/// lapse with each change to that.
-pub fn share_controllers(local: &Local, controllers: &watch::Sender<Vec<SocketAddr>>) {
-    let node = &local.node;
-    let mut now: Vec<_> = node.other_controllers().map(|controller| controller.endpoints.node_api).collect();
-    now.extend(&node.cluster.known_addresses);
-    // One of two controllers that has moved must get to etcd before the membership can have its new address.
-    now.extend(local.announcing_controller);
-    now.retain(|address| address.ip() != node.identity.address);
-    controllers.send_if_modified(|known| std::mem::replace(known, now) != *known);
 }
 
 /// Whether a host that is no member may find this node's ports closed to it.
@@ -48,7 +39,7 @@ pub async fn is_managed(manage_firewall: bool) -> bool {
 
 pub struct Firewall {
     clients: SharedClients,
-    controllers: watch::Receiver<Vec<SocketAddr>>,
+    controllers: watch::Receiver<Controllers>,
     /// A run that is dropped goes on in its thread, and the next must wait for it.
     firewalls: Arc<Mutex<Firewalls>>,
     active: Active,
@@ -61,7 +52,7 @@ pub struct Firewall {
 }
 
 impl Firewall {
-    pub fn new(clients: SharedClients, controllers: watch::Receiver<Vec<SocketAddr>>) -> Self {
+    pub fn new(clients: SharedClients, controllers: watch::Receiver<Controllers>) -> Self {
         Self {
             clients,
             controllers,
@@ -78,7 +69,7 @@ impl Firewall {
         let Some(ports) = ports else { return DesiredRules::default() };
         let cache = self.nodes.as_mut().map(|nodes| nodes.cache.borrow_and_update());
         let nodes = cache.as_ref().and_then(|cache| cache.as_ref().ok());
-        ports.rules(&controllers, nodes.map(|nodes| nodes.announcements.all()))
+        ports.rules(&controllers.addresses, nodes.map(|nodes| nodes.announcements.all()))
     }
 
     async fn ensure(&mut self, ports: Option<&ServedPorts>) -> Result<()> {

@@ -1,8 +1,8 @@
 //! A cluster on hosts with Debian's firewalld and ufw.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 
-use evenkeel_lab::{Init, Share, Spec};
+use evenkeel_lab::{Families, Init, Share, Spec};
 use serde_json::json;
 
 use crate::{
@@ -61,10 +61,10 @@ const UFW: Firewall = Firewall {
     list: "ufw status; iptables -S ufw-user-input; iptables -S ufw-user-forward",
 };
 
-/// Two hosts with both firewalls installed and off, and one outside.
+/// Two hosts with both firewalls installed and off, and one outside. They have IPv6, whether or not the cluster does.
 fn hosts() -> Cluster {
     let shares = vec![Share::read_only(provided("EVENKEEL_TEST_FIREWALLS"), ARCHIVE)];
-    let cluster = Cluster::boot(Spec { hosts: 3, init: Init::Systemd, shares, ..Spec::default() });
+    let cluster = Cluster::boot(Spec { hosts: 3, init: Init::Systemd, shares, families: Families::Dual, ..Spec::default() });
     on_both(&cluster, INSTALL, INSTALL);
     cluster
 }
@@ -99,7 +99,7 @@ fn two_controllers_work_behind_firewalld_and_ufw() {
     let first = cluster.node(1);
     let second = cluster.node(2);
     let ufw = second.start(&UFW.start_and_remember());
-    first.up("");
+    first.up(&format!("network: {{{}}}", Families::Dual.network_settings()));
     expect(finish(ufw), 0, &[]);
     while_the_agents_are_frozen(&[first], || {
         first.sh(&format!("{}; {UNSAVED_RULES}; {}", FIREWALLD.start, FIREWALLD.remember()));
@@ -111,6 +111,7 @@ fn two_controllers_work_behind_firewalld_and_ufw() {
     scenarios!(
         cluster,
         all_traffic_of_the_cluster_passes,
+        ipv6_passes_too,
         nothing_else_is_open,
         a_converged_node_runs_no_firewall_command,
         the_operators_unsaved_rules_have_survived,
@@ -215,7 +216,11 @@ spec:
 apiVersion: v1
 kind: Service
 metadata: {{name: probe}}
-spec: {{type: NodePort, selector: {{app: probe}}, ports: [{{port: 80, targetPort: 8080, nodePort: {NODE_PORT}}}]}}
+spec:
+  type: NodePort
+  ipFamilyPolicy: PreferDualStack
+  selector: {{app: probe}}
+  ports: [{{port: 80, targetPort: 8080, nodePort: {NODE_PORT}}}]
 "
     ));
 }
@@ -270,12 +275,36 @@ fn all_traffic_of_the_cluster_passes(cluster: &Cluster) {
     assert!(report.contains("Hosts examined: 2. Failures: 0.") && !report.contains("firewall"), "{report}");
 }
 
+fn ipv6_passes_too(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    for (node, peer) in [(admin, cluster.node(2)), (cluster.node(2), admin)] {
+        let at = |node: &Node, port| SocketAddr::from((node.host.ipv6_address(), port));
+        admin.recovers(&format!(
+            "evenkeel kubectl exec $({}) -- busybox timeout 8 wget -qO- http://[$({})]:8080 | grep -x {}",
+            probe_field(node, "metadata.name"),
+            probe_field(peer, "status.podIPs[1].ip"),
+            peer.name(),
+        ));
+        cluster.outside().until(&format!(
+            "curl -sSf --max-time 2 http://{} | grep -x {}
+            for try in $(seq 12); do curl -sSf --max-time 2 http://{}; done > answers; grep -x n1 answers; grep -x n2 answers",
+            at(node, HOST_PORT),
+            node.name(),
+            at(node, NODE_PORT),
+        ));
+        // The kubelet's port is for the nodes alone.
+        let connect = format!("timeout 1 bash -c '< /dev/tcp/{}/10250'", node.host.ipv6_address());
+        peer.until(&connect);
+        assert_ne!(cluster.outside().run(&connect).status, 0);
+    }
+}
+
 /// Waits until, of these ports on the two hosts, `caller` reaches just the `open` ones.
 #[track_caller]
 fn await_open(caller: &Node, ports: &str, open: &str) {
     caller.until(&format!(
         r#"for host in n1 n2; do for port in {ports}; do
-            {{ timeout 1 bash -c "< /dev/tcp/$host/$port" 2> /dev/null && echo $host:$port; }} &
+            {{ timeout 1 bash -c "< /dev/tcp/10.77.0.${{host#n}}/$port" 2> /dev/null && echo $host:$port; }} &
         done; done | sort | xargs | tee /dev/stderr | grep -x '{open}'"#
     ));
 }

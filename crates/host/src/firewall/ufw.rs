@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use evenkeel_config::IpFamily;
 use evenkeel_plan::network::firewall::{
     DesiredRules,
     ufw::{self, Change, UserRules},
@@ -16,7 +17,7 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 use super::Log;
 use crate::{binaries, facts, files, mounts, procfs};
 
-const USER_RULES: &str = "/etc/ufw/user.rules";
+const DEFAULTS: &str = "/etc/default/ufw";
 /// Every ufw command holds it while it writes.
 const LOCK: &str = "/run/ufw.lock";
 /// It exists only while we hold the lock. A host that is no node yet has no directory of ours.
@@ -28,11 +29,24 @@ fn is_installed() -> bool {
 }
 
 pub(super) fn is_enabled() -> bool {
-    ufw::is_enabled(&procfs::text("/etc/ufw/ufw.conf")) && is_installed()
+    ufw::is_on(&procfs::text("/etc/ufw/ufw.conf"), "ENABLED") && is_installed()
+}
+
+/// ufw neither loads nor changes the rules of a family that it does without.
+fn handles(family: IpFamily) -> bool {
+    family == IpFamily::V4 || ufw::is_on(&procfs::text(DEFAULTS), "IPV6") && Path::new("/proc/sys/net/ipv6").exists()
+}
+
+fn rules_file(family: IpFamily) -> &'static str {
+    if family == IpFamily::V4 { "/etc/ufw/user.rules" } else { "/etc/ufw/user6.rules" }
 }
 
 fn user_rules() -> Result<UserRules> {
-    let text = files::read_if_present(Path::new(USER_RULES))?.unwrap_or_default();
+    let mut text = Vec::new();
+    for family in IpFamily::ALL.into_iter().filter(|family| handles(*family)) {
+        text.extend(files::read_if_present(Path::new(rules_file(family)))?.unwrap_or_default());
+        text.push(b'\n');
+    }
     Ok(UserRules::parse(&String::from_utf8_lossy(&text)))
 }
 
@@ -51,8 +65,15 @@ pub(super) fn ensure(desired: &DesiredRules, log: Log) -> Result<bool> {
         let lock = File::create(LOCK).with_context(|| format!("cannot open {LOCK}"))?;
         fcntl_lock(&lock, FlockOperation::LockExclusive).with_context(|| format!("cannot lock {LOCK}"))?;
         // What was read without the lock may have been half written.
-        let Some(change) = changes(desired)?.first().copied() else { break };
-        let applied = apply(&change.arguments());
+        let changes = changes(desired)?;
+        if changes.is_empty() {
+            break;
+        }
+        // What ufw cannot do must not hold up the rest.
+        let change = changes.into_iter().find(|change| handles(change.rule().family())).with_context(|| {
+            format!("ufw blocks all IPv6, which this cluster uses; set IPV6=yes in {DEFAULTS}, and run `ufw reload`")
+        })?;
+        let applied = apply(&change.arguments(), rules_file(change.rule().family()));
         let _ = fs::remove_dir_all(SCRATCH);
         applied?;
         log(match change {
@@ -67,7 +88,7 @@ pub(super) fn ensure(desired: &DesiredRules, log: Log) -> Result<bool> {
 ///
 /// ufw reads that file before it takes its lock, and rewrites it in place. So of two commands at once, one can read
 /// it while it is empty, and then store that: all of the operator's rules would be lost.
-fn apply(arguments: &str) -> Result<()> {
+fn apply(arguments: &str, rules_file: &str) -> Result<()> {
     copy_config().with_context(|| format!("cannot copy ufw's config to {SCRATCH}"))?;
     if let Err(error) = run_on_copy(arguments) {
         // While its unit is stopped, an enabled ufw stores the rule and then fails to load it.
@@ -75,9 +96,9 @@ fn apply(arguments: &str) -> Result<()> {
             return Err(error);
         }
     }
-    let changed = fs::read(format!("{SCRATCH}{USER_RULES}")).context("cannot read the changed rules")?;
-    let real = mounts::resolve(Path::new(USER_RULES));
-    let mode = real.metadata().with_context(|| format!("cannot read {USER_RULES}"))?.mode() & 0o777;
+    let changed = fs::read(format!("{SCRATCH}{rules_file}")).context("cannot read the changed rules")?;
+    let real = mounts::resolve(Path::new(rules_file));
+    let mode = real.metadata().with_context(|| format!("cannot read {rules_file}"))?.mode() & 0o777;
     // ufw also exits with 0 when it has skipped a rule.
     let has_changed = files::ensure_file(&real, &changed, mode)? == files::Change::Content;
     ensure!(has_changed, "`ufw {arguments}` has changed nothing");

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{ANYWHERE, Chain, DesiredRules, NamedPorts, Port, Rule, parse_ports, parse_range};
-use crate::network::ruleset;
+use evenkeel_config::IpFamily;
+
+use super::{Chain, DesiredRules, NamedPorts, Port, Rule, parse_ports, parse_range};
+use crate::network::{routing::anywhere, ruleset};
 
 pub const POLICIES: [Policy; 2] = [
     Policy { name: "evenkeel", chain: Chain::Input, egress_zone: "HOST" },
@@ -35,7 +37,7 @@ impl Policy {
     pub fn file(self, rules: &BTreeSet<Rule>) -> String {
         let mut lines = String::new();
         for rule in self.share_of(rules) {
-            lines += &format!("  <rule family=\"ipv4\"><{}/></rule>\n", elements(rule).join("/><"));
+            lines += &format!("  <rule {}><{}/></rule>\n", family_attribute(rule.family()), elements(rule).join("/><"));
         }
         let egress_zone = self.egress_zone;
         format!(
@@ -50,11 +52,15 @@ impl Policy {
     }
 }
 
+fn family_attribute(family: IpFamily) -> &'static str {
+    if family == IpFamily::V4 { r#"family="ipv4""# } else { r#"family="ipv6""# }
+}
+
 /// The parts of a rule, which read the same in XML and in a rich rule.
 fn elements(rule: &Rule) -> Vec<String> {
     let mut elements = Vec::new();
     for (side, range) in [("source", rule.from), ("destination", rule.to)] {
-        if range != ANYWHERE {
+        if range.prefix_len() > 0 {
             elements.push(format!(r#"{side} address="{range}""#));
         }
     }
@@ -66,13 +72,14 @@ fn elements(rule: &Rule) -> Vec<String> {
 }
 
 fn rich_rule(rule: &Rule) -> String {
-    format!(r#"rule family="ipv4" {}"#, elements(rule).join(" "))
+    format!("rule {} {}", family_attribute(rule.family()), elements(rule).join(" "))
 }
 
 /// Absent for a rule that we would not have written.
 fn parse_rich_rule(text: &str, chain: Chain) -> Option<Rule> {
     let value = |key: &str| text.split_once(&format!(" {key}=\""))?.1.split('"').next();
-    let range = |key| value(key).and_then(parse_range).unwrap_or(ANYWHERE);
+    let family = IpFamily::ALL.into_iter().find(|family| text.contains(family_attribute(*family)))?;
+    let range = |key| value(key).and_then(parse_range).unwrap_or(anywhere(family));
     let port = value("protocol").zip(value("port")).and_then(|(protocol, number)| Port::parse(protocol, number));
     let rule = Rule { port, chain, from: range("source address"), to: range("destination address") };
     (rich_rule(&rule) == text).then_some(rule)
@@ -230,7 +237,7 @@ mod tests {
     use evenkeel_config::Cluster;
 
     use super::*;
-    use crate::network::firewall::tests::{nodes, ports};
+    use crate::network::firewall::tests::{controllers, dual_stack, nodes, ports};
 
     const POLICIES_LISTED: &str = "evenkeel (active)
   priority: 30000
@@ -269,14 +276,24 @@ evenkeel-forward (active)
             "--policy=evenkeel",
             r#"--remove-rich-rule=rule family="ipv4" source address="192.0.2.66" drop"#,
         ];
-        assert_eq!(commands(&ports.rules(&[], None)), expected);
+        assert_eq!(commands(&ports.rules(&controllers(&[]), None)), expected);
         expected.push(of_node);
-        assert_eq!(commands(&ports.rules(&[], Some(&nodes(&[])))), expected);
+        assert_eq!(commands(&ports.rules(&controllers(&[]), Some(&nodes(&[])))), expected);
+    }
+
+    #[test]
+    fn rules_of_both_families_are_read_as_they_were_written() {
+        let desired = ports(&dual_stack(), &[("etcd", 2379)]).unwrap().rules(&controllers(&[2]), Some(&nodes(&[2])));
+        for rule in &desired.rules {
+            assert_eq!(parse_rich_rule(&rich_rule(rule), rule.chain), Some(*rule));
+        }
+        let api = r#"<rule family="ipv6"><destination address="2001:db8::1/128"/><port port="6443" protocol="tcp"/>"#;
+        assert!(POLICIES[0].file(&desired.rules).contains(api));
     }
 
     #[test]
     fn a_file_has_the_rules_of_its_chain() {
-        let rules = ports(&Cluster::default(), &[]).unwrap().rules(&[], None).rules;
+        let rules = ports(&Cluster::default(), &[]).unwrap().rules(&controllers(&[]), None).rules;
         let rule_lines = |policy: Policy| {
             Vec::from_iter(
                 policy.file(&rules).lines().filter_map(|line| line.strip_prefix("  <rule ")).map(String::from),

@@ -5,31 +5,36 @@
 
 pub mod direct_rules;
 pub mod firewalld;
+#[cfg(test)]
+mod tests;
 pub mod ufw;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     ops::RangeInclusive,
 };
 
-use evenkeel_api::{etcd::Sockets, membership::Endpoints};
-use evenkeel_config::{Cluster, Component, Provider};
-use ipnet::Ipv4Net;
+use evenkeel_api::{
+    etcd::Sockets,
+    membership::{Endpoints, Identity},
+};
+use evenkeel_config::{Cluster, Component, IpFamily, Provider};
+use ipnet::{IpNet, Ipv6Net};
 
-use super::peers::Announcements;
+use super::{guard::serves_pods, peers::Announcements, routing::anywhere};
 
-const ANYWHERE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0);
+const LINK_LOCAL: IpNet = IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10));
 
-/// Accepts what matches. The order of the fields puts the rules that a node needs first before those for each peer.
+/// Accepts what matches. Both ranges are of one family. The order of the fields puts the rules that a node needs first before those for each peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     /// Absent: every protocol and port.
     port: Option<Port>,
     chain: Chain,
-    from: Ipv4Net,
-    to: Ipv4Net,
+    from: IpNet,
+    to: IpNet,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,11 +65,19 @@ impl Port {
 }
 
 impl Rule {
-    fn input(port: Port, from: Ipv4Net, to: Ipv4Net) -> Self {
-        Self { port: Some(port), chain: Chain::Input, from, to }
+    pub fn family(self) -> IpFamily {
+        IpFamily::of_range(self.from)
     }
 
-    fn forward(from: Ipv4Net, to: Ipv4Net) -> Self {
+    fn input(port: Port, from: IpNet) -> Self {
+        Self { port: Some(port), chain: Chain::Input, from, to: anywhere(IpFamily::of_range(from)) }
+    }
+
+    fn for_anyone(at: SocketAddr) -> Self {
+        Self { to: at.ip().into(), ..Self::input(Port::tcp(at.port()), anywhere(IpFamily::of(at.ip()))) }
+    }
+
+    fn forward(from: IpNet, to: IpNet) -> Self {
         Self { port: None, chain: Chain::Forward, from, to }
     }
 }
@@ -81,16 +94,16 @@ impl fmt::Display for Rule {
 }
 
 /// An address with or without a prefix length.
-fn parse_range(text: &str) -> Option<Ipv4Net> {
-    text.parse().ok().or_else(|| text.parse::<Ipv4Addr>().ok().map(Into::into))
+fn parse_range(text: &str) -> Option<IpNet> {
+    text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(Into::into))
 }
 
 /// The default asks for no rule at all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DesiredRules {
     rules: BTreeSet<Rule>,
-    pods: Option<Ipv4Net>,
-    other_nodes: Vec<Ipv4Net>,
+    pods: Vec<IpNet>,
+    other_nodes: Vec<IpNet>,
     /// The Nodes are not known, so a rule that is not among `rules` may still be needed.
     keeps_others: bool,
 }
@@ -99,8 +112,8 @@ impl DesiredRules {
     /// For a host that is no node yet, and that the controllers call back.
     pub fn for_callback(controllers: &[SocketAddr], tcp: &[SocketAddr], udp: Option<u16>) -> Self {
         let ports = tcp.iter().map(|address| Port::tcp(address.port())).chain(udp.map(Port::udp));
-        let sources = ranges(controllers.iter().filter_map(ipv4));
-        let rules = ports.flat_map(|port| sources.iter().map(move |from| Rule::input(port, *from, ANYWHERE)));
+        let sources = ranges(controllers.iter().map(SocketAddr::ip));
+        let rules = ports.flat_map(|port| sources.iter().map(move |from| Rule::input(port, *from)));
         Self { rules: rules.collect(), ..Self::default() }
     }
 
@@ -112,10 +125,11 @@ impl DesiredRules {
     /// it says who may call that, and we add only the nodes.
     fn in_place_of(&self, present: &BTreeSet<Rule>, named: &[NamedPorts]) -> BTreeSet<Rule> {
         let mut rules = if self.keeps_others { &self.rules | present } else { self.rules.clone() };
-        for rule in self.rules.iter().filter(|rule| rule.from == ANYWHERE) {
+        for rule in self.rules.iter().filter(|rule| rule.from.prefix_len() == 0) {
             if rule.port.is_some_and(|port| named.iter().any(|ports| ports.contains(&port.number))) {
                 rules.remove(rule);
-                rules.extend(self.other_nodes.iter().map(|from| Rule { from: *from, ..*rule }));
+                let nodes = self.other_nodes.iter().filter(|from| IpFamily::of_range(**from) == rule.family());
+                rules.extend(nodes.map(|from| Rule { from: *from, ..*rule }));
             }
         }
         rules
@@ -136,11 +150,15 @@ fn parse_ports(list: &str) -> impl Iterator<Item = NamedPorts> {
 /// What a node serves, by who may call it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServedPorts {
-    address: Ipv4Addr,
+    address: IpAddr,
     for_anyone: BTreeSet<Rule>,
     for_nodes: BTreeSet<Port>,
     for_controllers: BTreeSet<Port>,
-    pods: Ipv4Net,
+    /// For the nodes' addresses in the primary family.
+    tunnel: Option<Port>,
+    /// For the ranges that the config lets in.
+    for_allowed_sources: BTreeSet<Rule>,
+    pods: Vec<IpNet>,
     /// Packets for this node's pods can arrive with another node's own address as their source.
     is_routed_directly: bool,
 }
@@ -149,8 +167,8 @@ impl ServedPorts {
     /// Absent if the firewall is left to the operator.
     pub fn of(
         cluster: &Cluster,
-        address: Ipv4Addr,
-        pods: Ipv4Net,
+        identity: &Identity,
+        pods: &[IpNet],
         endpoints: &Endpoints,
         etcd_members: &BTreeMap<Component, Sockets>,
     ) -> Option<Self> {
@@ -158,25 +176,45 @@ impl ServedPorts {
         if !network.manage_firewall {
             return None;
         }
+        let pods: Vec<_> = pods.iter().map(IpNet::trunc).collect();
         let port = |at: SocketAddr| (!at.ip().is_loopback()).then_some(Port::tcp(at.port()));
         // On a worker too: a restored controller announces itself there, from an address that nobody knows yet.
         let mut public = vec![endpoints.node_api];
-        public.extend(endpoints.control_plane.map(|plane| plane.api));
-        let at_its_address = |at: &SocketAddr| Some(Rule::input(port(*at)?, ANYWHERE, ipv4(at)?.into()));
-        let for_anyone = public.iter().filter_map(at_its_address).collect();
+        if let Some(plane) = endpoints.control_plane {
+            public.push(plane.api);
+            let secondary = identity.secondary_address.filter(|_| plane.api.ip() == identity.address);
+            public.extend(secondary.map(|address| SocketAddr::new(address, plane.api.port())));
+        }
+        let for_anyone = public.into_iter().filter(|at| !at.ip().is_loopback()).map(Rule::for_anyone).collect();
         // Not only the API servers call the kubelet: a pod such as metrics-server does, with its node's address.
         let mut for_nodes = BTreeSet::from_iter(port(endpoints.kubelet));
         for_nodes.extend(cluster.agent.metrics_port.map(Port::tcp));
-        for_nodes.extend(network.vxlan_port().map(Port::udp));
+        let tunnel = network.vxlan_port().map(Port::udp);
         let mut for_controllers = BTreeSet::new();
+        let mut for_allowed_sources = BTreeSet::new();
         for (member, sockets) in etcd_members {
             for_controllers.extend(port(sockets.peer));
-            let serves_pods = matches!(member, Component::Datastore(_));
-            let clients = if serves_pods { &mut for_nodes } else { &mut for_controllers };
+            let clients = if serves_pods(cluster, *member) { &mut for_nodes } else { &mut for_controllers };
             clients.extend(port(sockets.client));
+            for port in [sockets.peer, sockets.client].into_iter().filter_map(port) {
+                let sources = cluster.etcd.allowed_source_ranges.iter();
+                for_allowed_sources.extend(sources.map(|from| Rule::input(port, from.trunc())));
+            }
         }
-        let is_routed_directly = network.vxlan.direct_routing || network.provider == Provider::None;
-        Some(Self { address, for_anyone, for_nodes, for_controllers, pods: pods.trunc(), is_routed_directly })
+        for from in network.allowed_source_ranges.iter().map(IpNet::trunc) {
+            for_allowed_sources.extend(tunnel.map(|port| Rule::input(port, from)));
+            for_allowed_sources.extend(to_pods(from, &pods));
+        }
+        Some(Self {
+            address: identity.address,
+            for_anyone,
+            for_nodes,
+            for_controllers,
+            tunnel,
+            for_allowed_sources,
+            pods,
+            is_routed_directly: network.vxlan.direct_routing || network.provider == Provider::None,
+        })
     }
 
     /// Opens the API and the node API only to the cluster's nodes.
@@ -186,8 +224,7 @@ impl ServedPorts {
     }
 
     /// `controllers` are from the node's stored view, so etcd can form while there is no API to list the `nodes`.
-    pub fn rules(&self, controllers: &[SocketAddr], nodes: Option<&Announcements>) -> DesiredRules {
-        let controllers: Vec<_> = controllers.iter().filter_map(ipv4).collect();
+    pub fn rules(&self, controllers: &BTreeSet<IpAddr>, nodes: Option<&Announcements>) -> DesiredRules {
         let mut others = controllers.clone();
         for node in nodes.iter().flat_map(|nodes| nodes.values()) {
             let addresses = node.host_addresses();
@@ -197,154 +234,35 @@ impl ServedPorts {
         }
         let other_nodes = ranges(others);
 
-        let from_pods = Rule::forward(self.pods, ANYWHERE);
-        let mut rules = BTreeSet::from([from_pods, Rule { chain: Chain::Input, ..from_pods }]);
-        rules.extend(&self.for_anyone);
-        for from in ranges(controllers) {
-            rules.extend(self.for_controllers.iter().map(|port| Rule::input(*port, from, ANYWHERE)));
+        let mut rules = &self.for_anyone | &self.for_allowed_sources;
+        for pods in &self.pods {
+            let from_pods = Rule::forward(*pods, anywhere(IpFamily::of_range(*pods)));
+            rules.extend([from_pods, Rule { chain: Chain::Input, ..from_pods }]);
+        }
+        // The firewall also sees what pods on one bridge send each other, such as their neighbour discovery.
+        rules.extend(to_pods(LINK_LOCAL, &self.pods));
+        for from in ranges(controllers.iter().copied()) {
+            rules.extend(self.for_controllers.iter().map(|port| Rule::input(*port, from)));
         }
         for from in other_nodes.iter().copied() {
-            rules.extend(self.for_nodes.iter().map(|port| Rule::input(*port, from, ANYWHERE)));
+            let tunnel = self.tunnel.filter(|_| IpFamily::of_range(from) == IpFamily::of(self.address));
+            rules.extend(self.for_nodes.iter().chain(&tunnel).map(|port| Rule::input(*port, from)));
             if self.is_routed_directly {
-                rules.insert(Rule::forward(from, self.pods));
+                rules.extend(to_pods(from, &self.pods));
             }
         }
-        DesiredRules { rules, pods: Some(self.pods), other_nodes, keeps_others: nodes.is_none() }
+        // The firewall may have been told to do without the other family.
+        rules.retain(|rule| rule.family().first_range(&self.pods).is_some());
+        DesiredRules { rules, pods: self.pods.clone(), other_nodes, keeps_others: nodes.is_none() }
     }
 }
 
-fn ipv4(address: &SocketAddr) -> Option<Ipv4Addr> {
-    match address.ip() {
-        IpAddr::V4(address) => Some(address),
-        IpAddr::V6(_) => None,
-    }
+/// Absent if pods have no address in that family.
+fn to_pods(from: IpNet, pods: &[IpNet]) -> Option<Rule> {
+    Some(Rule::forward(from, IpFamily::of_range(from).first_range(pods)?))
 }
 
 /// The fewest ranges that hold these addresses and no other.
-fn ranges(addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Ipv4Net> {
-    Ipv4Net::aggregate(&addresses.into_iter().map(Ipv4Net::from).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use evenkeel_api::membership::ControlPlane;
-    use serde_json::json;
-
-    use super::*;
-    use crate::network::peers::tests::announcement_of;
-
-    fn at(host: u8, port: u16) -> SocketAddr {
-        ([192, 0, 2, host], port).into()
-    }
-
-    /// Of the host 192.0.2.1, which is a controller if it has any etcd member.
-    pub(super) fn ports(cluster: &Cluster, members: &[(&str, u16)]) -> Option<ServedPorts> {
-        let plane = ControlPlane { api: at(1, 6443), etcd: at(1, 2379), etcd_peer: at(1, 2380) };
-        let control_plane = (!members.is_empty()).then_some(plane);
-        let endpoints = Endpoints { node_api: at(1, 6442), kubelet: at(1, 10250), control_plane };
-        let member = |(name, port): &(&str, u16)| {
-            (name.parse().unwrap(), Sockets { client: at(1, *port), peer: at(1, port + 1) })
-        };
-        let pods = "10.244.0.0/16".parse().unwrap();
-        ServedPorts::of(cluster, [192, 0, 2, 1].into(), pods, &endpoints, &members.iter().map(member).collect())
-    }
-
-    pub(super) fn nodes(hosts: &[u8]) -> Announcements {
-        let node = |host| json!({"status": {"addresses": [{"type": "InternalIP", "address": at(host, 0).ip()}]}});
-        hosts.iter().map(|host| (format!("n{host}"), announcement_of(&node(*host)))).collect()
-    }
-
-    fn described(desired: &DesiredRules) -> Vec<String> {
-        desired.rules.iter().map(ToString::to_string).collect()
-    }
-
-    #[test]
-    fn a_controller_opens_each_port_only_to_those_who_call_it() {
-        let ports = ports(&Cluster::default(), &[("etcd", 2379), ("etcd-calico", 2479)]).unwrap();
-        assert_eq!(
-            described(&ports.rules(&[at(2, 6442)], Some(&nodes(&[1, 2, 3])))),
-            [
-                "all ports from 10.244.0.0/16 to 0.0.0.0/0",
-                "forwarding from 10.244.0.0/16 to 0.0.0.0/0",
-                "port 2379/tcp from 192.0.2.2/32 to 0.0.0.0/0",
-                "port 2380/tcp from 192.0.2.2/32 to 0.0.0.0/0",
-                "port 2479/tcp from 192.0.2.2/31 to 0.0.0.0/0",
-                "port 2480/tcp from 192.0.2.2/32 to 0.0.0.0/0",
-                "port 6442/tcp from 0.0.0.0/0 to 192.0.2.1/32",
-                "port 6443/tcp from 0.0.0.0/0 to 192.0.2.1/32",
-                "port 10250/tcp from 192.0.2.2/31 to 0.0.0.0/0",
-                "port 8472/udp from 192.0.2.2/31 to 0.0.0.0/0",
-            ]
-        );
-    }
-
-    #[test]
-    fn a_node_that_an_earlier_release_made_opens_no_port_to_anyone() {
-        let ports = ports(&Cluster::default(), &[("etcd", 2379)]).unwrap().without_anyone();
-        let rules = described(&ports.rules(&[at(2, 6442)], Some(&nodes(&[1, 2]))));
-        assert!(rules.iter().all(|rule| !rule.contains("from 0.0.0.0/0")), "{rules:?}");
-        for port in [6442, 6443] {
-            assert!(rules.contains(&format!("port {port}/tcp from 192.0.2.2/32 to 0.0.0.0/0")), "{rules:?}");
-        }
-    }
-
-    #[test]
-    fn a_worker_follows_the_config() {
-        let mut cluster = Cluster::default();
-        cluster.agent.metrics_port = Some(9444);
-        cluster.network.provider = Provider::None;
-        assert_eq!(
-            described(&ports(&cluster, &[]).unwrap().rules(&[at(9, 6442)], Some(&nodes(&[1])))),
-            [
-                "all ports from 10.244.0.0/16 to 0.0.0.0/0",
-                "forwarding from 10.244.0.0/16 to 0.0.0.0/0",
-                "forwarding from 192.0.2.9/32 to 10.244.0.0/16",
-                "port 6442/tcp from 0.0.0.0/0 to 192.0.2.1/32",
-                "port 9444/tcp from 192.0.2.9/32 to 0.0.0.0/0",
-                "port 10250/tcp from 192.0.2.9/32 to 0.0.0.0/0",
-            ]
-        );
-        cluster.network.manage_firewall = false;
-        assert_eq!(ports(&cluster, &[]), None);
-    }
-
-    #[test]
-    fn no_node_loses_its_rules_while_the_nodes_are_unknown() {
-        let ports = ports(&Cluster::default(), &[]).unwrap();
-        let present = ports.rules(&[], Some(&nodes(&[7]))).rules;
-        assert_eq!(ports.rules(&[], None).in_place_of(&present, &[]), present);
-        assert_eq!(ports.rules(&[], Some(&nodes(&[]))).in_place_of(&present, &[]).len(), present.len() - 2);
-    }
-
-    #[test]
-    fn a_port_that_the_operator_names_is_opened_to_the_nodes_alone_even_before_those_are_known() {
-        let ports = ports(&Cluster::default(), &[("etcd", 2379)]).unwrap();
-        let present = ports.rules(&[], None).rules;
-        let named = Vec::from_iter(parse_ports("22,6443:6500,http"));
-        let rules = ports.rules(&[at(2, 6442)], None).in_place_of(&present, &named);
-        assert_eq!(
-            Vec::from_iter(rules.iter().map(ToString::to_string).filter(|rule| rule.starts_with("port 644"))),
-            ["port 6442/tcp from 0.0.0.0/0 to 192.0.2.1/32", "port 6443/tcp from 192.0.2.2/32 to 192.0.2.1/32"]
-        );
-    }
-
-    #[test]
-    fn a_node_can_claim_two_single_addresses_and_no_more() {
-        let addresses = ["fd00::1", "0.0.0.0/0", "192.0.2.7", "192.0.2.8"];
-        let mut node = json!({
-            "metadata": {"annotations": {"flannel.alpha.coreos.com/public-ip": "198.51.100.7"}},
-            "status": {"addresses": addresses.map(|address| json!({"type": "InternalIP", "address": address}))},
-        });
-        assert_eq!(announcement_of(&node).host_addresses(), [[192, 0, 2, 7], [198, 51, 100, 7]].map(Ipv4Addr::from));
-        node["metadata"]["annotations"]["flannel.alpha.coreos.com/public-ip"] = "0.0.0.0".into();
-        assert_eq!(announcement_of(&node).host_addresses(), [Ipv4Addr::new(192, 0, 2, 7)]);
-    }
-
-    #[test]
-    fn a_callback_is_open_to_the_controllers_alone() {
-        assert_eq!(
-            described(&DesiredRules::for_callback(&[at(9, 6442)], &[at(1, 6442)], Some(8472))),
-            ["port 6442/tcp from 192.0.2.9/32 to 0.0.0.0/0", "port 8472/udp from 192.0.2.9/32 to 0.0.0.0/0"]
-        );
-    }
+fn ranges(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpNet> {
+    IpNet::aggregate(&addresses.into_iter().map(IpNet::from).collect())
 }

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 
-use super::{ANYWHERE, Chain, DesiredRules, NamedPorts, Port, Rule, parse_ports, parse_range};
+use super::{Chain, DesiredRules, NamedPorts, Port, Rule, parse_ports, parse_range};
+use crate::network::routing::anywhere;
 
 /// Not `evenkeel`, which an operator may have given rules of their own.
 const COMMENT: &str = "managed-by-evenkeel";
 
-/// The rules in ufw's `user.rules`.
+/// The rules in ufw's `user.rules` and `user6.rules`.
 #[derive(Debug, Default)]
 pub struct UserRules {
     ours: BTreeSet<Rule>,
@@ -17,7 +19,7 @@ pub struct UserRules {
     theirs: BTreeSet<Rule>,
     named_ports: Vec<NamedPorts>,
     /// The destinations of the operator's rules for forwarding.
-    named_destinations: Vec<Ipv4Net>,
+    named_destinations: Vec<IpNet>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,10 +58,11 @@ impl UserRules {
     /// Additions come first, so that a range can replace another without a gap.
     pub fn changes(&self, desired: &DesiredRules) -> Vec<Change> {
         let mut wanted = desired.in_place_of(&self.ours, &self.named_ports);
-        if let Some(pods) = desired.pods {
+        let names_pods = self.named_destinations.iter().any(|to| desired.pods.iter().any(|pods| pods.contains(to)));
+        for pods in desired.pods.iter().copied() {
             // ufw sees a NodePort or a host port only after DNAT, and no rule of its own can match on that.
-            let to_pods = Rule::forward(ANYWHERE, pods);
-            if self.named_destinations.iter().any(|to| pods.contains(to)) {
+            let to_pods = Rule::forward(anywhere(IpFamily::of_range(pods)), pods);
+            if names_pods {
                 wanted.remove(&to_pods);
             } else {
                 wanted.retain(|rule| rule.to != pods);
@@ -83,7 +86,12 @@ fn parse_tuple(tuple: &str) -> Option<Rule> {
 }
 
 impl Change {
-    /// The arguments for `ufw`. With `any` in place of 0.0.0.0/0 it would add an IPv6 rule too.
+    pub fn rule(self) -> Rule {
+        let (Self::Add(rule) | Self::Delete(rule)) = self;
+        rule
+    }
+
+    /// The arguments for `ufw`. With `any` in place of 0.0.0.0/0 or ::/0 it would add a rule in each family.
     pub fn arguments(self) -> String {
         let (verb, Rule { port, chain, from, to }) = match self {
             Self::Add(rule) => ("allow", rule),
@@ -95,8 +103,9 @@ impl Change {
     }
 }
 
-pub fn is_enabled(ufw_conf: &str) -> bool {
-    let mut values = ufw_conf.lines().filter_map(|line| line.trim().strip_prefix("ENABLED="));
+/// Whether a setting in one of ufw's config files, such as `ENABLED` or `IPV6`, is on.
+pub fn is_on(config: &str, setting: &str) -> bool {
+    let mut values = config.lines().filter_map(|line| line.trim().strip_prefix(setting)?.strip_prefix('='));
     values.next_back().is_some_and(|value| value.trim_matches(['"', '\'']).eq_ignore_ascii_case("yes"))
 }
 
@@ -105,7 +114,7 @@ mod tests {
     use evenkeel_config::Cluster;
 
     use super::*;
-    use crate::network::firewall::tests::{nodes, ports};
+    use crate::network::firewall::tests::{controllers, dual_stack, nodes, ports};
 
     const PRESENT: &str = "\
 ### tuple ### allow tcp 22 0.0.0.0/0 any 0.0.0.0/0 OpenSSH - in
@@ -127,7 +136,7 @@ mod tests {
         let mut cluster = Cluster::default();
         cluster.network.vxlan.direct_routing = true;
         assert_eq!(
-            commands(&ports(&cluster, &[]).unwrap().rules(&[], Some(&nodes(&[2])))),
+            commands(&ports(&cluster, &[]).unwrap().rules(&controllers(&[]), Some(&nodes(&[2])))),
             [
                 "route allow from 0.0.0.0/0 to 10.244.0.0/16 comment managed-by-evenkeel",
                 "allow from 192.0.2.2/32 to 192.0.2.1/32 port 6442 proto tcp comment managed-by-evenkeel",
@@ -139,13 +148,37 @@ mod tests {
 
     #[test]
     fn the_operators_rule_for_forwarding_to_pods_is_not_widened() {
-        let desired = ports(&Cluster::default(), &[]).unwrap().rules(&[], None);
+        let desired = ports(&Cluster::default(), &[]).unwrap().rules(&controllers(&[]), None);
         let opens_pods = |tuple: &str| {
             let changes = UserRules::parse(&format!("### tuple ### {tuple}")).changes(&desired);
-            changes.contains(&Change::Add(Rule::forward(ANYWHERE, desired.pods.unwrap())))
+            changes.contains(&Change::Add(Rule::forward(anywhere(IpFamily::V4), desired.pods[0])))
         };
         assert!(!opens_pods("route:allow tcp 80 10.244.0.0/16 any 198.51.100.0/24 in"));
         assert!(opens_pods("route:allow any any 0.0.0.0/0 any 198.51.100.0/24 in_wg0!out_eth0"));
+    }
+
+    #[test]
+    fn ipv6_rules_are_added_once_and_deleted_again() {
+        let desired = ports(&dual_stack(), &[]).unwrap().rules(&controllers(&[]), Some(&nodes(&[2])));
+        let present = UserRules::parse(
+            "### tuple ### allow tcp 10250 ::/0 any 2001:db8::2 in comment=6d616e616765642d62792d6576656e6b65656c",
+        );
+        let in_ipv6 = |desired: &DesiredRules| {
+            let changes = present.changes(desired).into_iter();
+            Vec::from_iter(changes.filter(|it| it.rule().family() == IpFamily::V6).map(Change::arguments))
+        };
+        assert_eq!(
+            in_ipv6(&desired),
+            [
+                "allow from fd00:244::/56 to ::/0 comment managed-by-evenkeel",
+                "route allow from ::/0 to fd00:244::/56 comment managed-by-evenkeel",
+                "route allow from fd00:244::/56 to ::/0 comment managed-by-evenkeel",
+            ]
+        );
+        assert_eq!(
+            in_ipv6(&DesiredRules::default()),
+            ["delete allow from 2001:db8::2/128 to ::/0 port 10250 proto tcp comment managed-by-evenkeel"]
+        );
     }
 
     #[test]
@@ -163,6 +196,6 @@ mod tests {
     #[test]
     fn the_setting_is_read_as_a_shell_would() {
         let texts = ["ENABLED=yes", "ENABLED=\"YES\"", "ENABLED=yes\nENABLED=no", "# ENABLED=yes", ""];
-        assert_eq!(texts.map(is_enabled), [true, true, false, false, false]);
+        assert_eq!(texts.map(|text| is_on(text, "ENABLED")), [true, true, false, false, false]);
     }
 }
