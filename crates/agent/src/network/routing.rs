@@ -1,6 +1,6 @@
 //! Keeps the routes and routing rules in place by which the cluster's traffic finds its way.
 
-use std::{future::pending, net::IpAddr, time::Duration};
+use std::{future::pending, time::Duration};
 
 use anyhow::Result;
 use evenkeel_api::{membership::Role, node_state::NodeState};
@@ -10,7 +10,7 @@ use evenkeel_plan::{
     network::routing::{self, DesiredRouting, Entry, ObservedRouting},
     node::repairs::Repair,
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use tokio::task::spawn_blocking;
 use tracing::info;
 
@@ -21,15 +21,12 @@ use crate::{
 
 pub fn input(node: &NodeState, applied: &Applied) -> DesiredRouting {
     let generation = &applied.generation;
-    let controllers = node.other_controllers().filter_map(|controller| match controller.endpoints.node_api.ip() {
-        IpAddr::V4(address) => Some(address),
-        IpAddr::V6(_) => None,
-    });
+    let controllers = node.other_controllers().map(|controller| controller.endpoints.node_api.ip());
     DesiredRouting {
-        pods: applied.ranges.pods.trunc(),
+        pods: applied.ranges.pod_ranges().iter().map(IpNet::trunc).collect(),
         routes_pods: generation.config.cluster.network.provider != Provider::None,
-        services: applied.ranges.services.trunc(),
-        address: node.identity.address,
+        services: applied.ranges.services.iter().map(IpNet::trunc).collect(),
+        addresses: node.identity.addresses(),
         overlay_interface: generation.node().and_then(|document| document.overlay_interface.clone()),
         other_controllers: controllers.collect(),
         is_controller: node.role == Role::Controller,
@@ -39,9 +36,9 @@ pub fn input(node: &NodeState, applied: &Applied) -> DesiredRouting {
 #[derive(Default)]
 pub struct Routing {
     events: Option<RoutingEvents>,
-    /// The links that have an address, and the pod range. Absent after a failure, so that the events of our own
+    /// The links that have an address, and the pod ranges. Absent after a failure, so that the events of our own
     /// attempts cannot cut the backoff short.
-    watched: Option<(Vec<u32>, Ipv4Net)>,
+    watched: Option<(Vec<u32>, Vec<IpNet>)>,
     /// What was in place after the last run. To add one of these again is a repair.
     placed: Vec<Entry>,
 }
@@ -90,13 +87,13 @@ impl Reconciler for Routing {
             }
         }
         self.placed = plan.wanted.into_iter().map(|(entry, _)| entry).collect();
-        self.watched = Some((links, desired.pods));
+        self.watched = Some((links, desired.pods.clone()));
         plan.obstacle.map_or(Ok(()), |obstacle| Err(Fault::Permanent(obstacle)))
     }
 
     async fn nudged(&mut self) {
         match (&self.events, &self.watched) {
-            (Some(events), Some((links, pods))) => events.changed(links, *pods).await,
+            (Some(events), Some((links, pods))) => events.changed(links, pods).await,
             _ => pending().await,
         }
     }

@@ -1,6 +1,6 @@
 //! Hosts with no default route, and hosts with a VPN. n1 is a controller and n2 a worker, with the [`servers`].
 
-use evenkeel_lab::SWITCH;
+use evenkeel_lab::{SWITCH, SWITCH_V6};
 
 use crate::{cluster::Cluster, harness::Node, servers};
 
@@ -8,7 +8,7 @@ use crate::{cluster::Cluster, harness::Node, servers};
 pub const VPN: &str = "ip link add vpn0 type veth peer name vpn1; ip link set vpn0 up; ip link set vpn1 up
     ip address add 100.64.0.1/32 dev vpn0; ip route add default dev vpn0 table 52";
 /// Prints our routes and rules.
-pub const OURS: &str = "{ ip route; ip rule; } | sed -n '/proto 75/p'";
+pub const OURS: &str = "{ ip route; ip rule; ip -6 route; ip -6 rule; } | sed -n '/proto 75/p'";
 
 #[track_caller]
 fn await_none_of_ours(node: &Node) {
@@ -72,4 +72,24 @@ pub fn the_clusters_traffic_keeps_its_routes_under_a_vpn(cluster: &Cluster) {
     worker.until("{ evenkeel status --local -o json || true; } | grep -F 'priority 0 sends 10.96.0.0/12 to table 52'");
     worker.sh("ip rule delete to 10.96.0.0/11 lookup 52; ip link delete vpn0");
     servers::await_sound(cluster);
+}
+
+/// n4 is a worker of a dual-stack cluster.
+pub fn ipv6_has_its_own_routes_and_rules(cluster: &Cluster) {
+    let worker = cluster.node(4);
+    let service = "fd00:96::1";
+    worker.sh("ip -6 route delete default");
+    await_interface(worker, service, "eth0");
+    worker.sh(&format!("ip -6 route add default via {SWITCH_V6}"));
+    await_none_of_ours(worker);
+
+    worker.sh(&format!("{VPN}; ip -6 route add default dev vpn0 table 52; ip -6 rule add pref 5270 lookup 52"));
+    for address in [service, "fd00:77::1"] {
+        await_interface(worker, address, "eth0");
+    }
+    await_interface(worker, "2001:db8::1", "vpn0");
+    worker.until(&format!("test $({OURS} | wc -l) = 3"));
+    worker.sh("ip -6 rule delete pref 5270; ip link delete vpn0");
+    await_none_of_ours(worker);
+    cluster.await_healthy();
 }

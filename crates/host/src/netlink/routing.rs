@@ -1,31 +1,29 @@
 //! Reads the routes of all tables and the routing rules, changes ours, and waits for changes by others.
 
-use std::{
-    io,
-    net::{IpAddr, Ipv4Addr},
-    time::Duration,
-};
+use std::{io, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     host::facts::{Interface, Route},
     network::{
-        routing::{Entry, Lookup, MAIN_TABLE, ObservedRouting, RouteKind, Rule, TableRoute},
+        routing::{Entry, Lookup, MAIN_TABLE, ObservedRouting, RouteKind, Rule, TableRoute, anywhere},
         tunnels::DIRECT_ROUTE_PROTOCOL,
     },
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use rtnetlink::{
-    packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NetlinkMessage, NetlinkPayload},
+    packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
+        address::AddressScope,
         route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteScope, RouteType},
         rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
     },
-    sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_ROUTE},
+    sys::protocols::NETLINK_ROUTE,
 };
 
-use super::{events::subscribe, interfaces, request, vxlan};
+use super::{events::{self, Subscription}, interfaces, request, vxlan};
 
 /// Lets a VPN finish its changes, and limits the cost of fighting another program that undoes ours.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -35,29 +33,61 @@ pub fn observe() -> Result<ObservedRouting> {
     Ok(ObservedRouting { routes: routes(&links)?, rules: rules()?, links })
 }
 
+/// Those of both families, without the link-local and multicast routes that IPv6 gives every link.
 pub(super) fn routes(links: &[Interface]) -> Result<Vec<TableRoute>> {
-    let mut ipv4 = RouteMessage::default();
-    ipv4.header.address_family = AddressFamily::Inet;
-    let messages = request(Message::GetRoute(ipv4), NLM_F_DUMP).context("cannot list the routes")?;
-    Ok(messages.into_iter().filter_map(|message| route(message, links)).collect())
+    let messages = request(Message::GetRoute(RouteMessage::default()), NLM_F_DUMP).context("cannot list the routes")?;
+    // The kernel also lists what it has learned of a path's MTU.
+    let is_cached = |message: &Message| matches!(message, Message::NewRoute(it) if it.header.flags.contains(RouteFlags::Cloned));
+    let routes = messages.into_iter().filter(|message| !is_cached(message)).filter_map(|message| route(message, links));
+    Ok(routes.filter(|found| !is_on_every_link(found.route.destination.addr())).collect())
+}
+
+fn is_on_every_link(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local() || address.is_multicast())
+}
+
+fn ip_family(family: AddressFamily) -> Option<IpFamily> {
+    IpFamily::ALL.into_iter().find(|known| address_family(*known) == family)
+}
+
+fn address_family(family: IpFamily) -> AddressFamily {
+    if family == IpFamily::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some((*address).into()),
+        RouteAddress::Inet6(address) => Some((*address).into()),
+        _ => None,
+    }
 }
 
 fn route(message: Message, links: &[Interface]) -> Option<TableRoute> {
     let (Message::NewRoute(message) | Message::DelRoute(message)) = message else { return None };
     let RouteMessage { header, attributes, .. } = message;
+    let family = ip_family(header.address_family)?;
     let name = |index| links.iter().find(|link| link.index == index).map(|link| link.name.clone());
     let mut table = header.table.into();
-    let mut route = Route { direct: u8::from(header.protocol) == DIRECT_ROUTE_PROTOCOL, ..Route::default() };
+    let direct = u8::from(header.protocol) == DIRECT_ROUTE_PROTOCOL;
+    let mut route = Route { destination: anywhere(family), direct, ..Route::default() };
     for attribute in attributes {
         match attribute {
-            RouteAttribute::Destination(RouteAddress::Inet(address)) => {
-                route.destination = Ipv4Net::new(address, header.destination_prefix_length).ok()?;
+            RouteAttribute::Destination(address) => {
+                route.destination = IpNet::new(ip(&address)?, header.destination_prefix_length).ok()?;
             }
-            RouteAttribute::Gateway(RouteAddress::Inet(address)) => route.gateway = Some(address),
-            RouteAttribute::PrefSource(RouteAddress::Inet(address)) => route.source = Some(address),
+            RouteAttribute::Gateway(address) => route.gateway = ip(&address),
+            RouteAttribute::PrefSource(address) => route.source = ip(&address),
             RouteAttribute::Priority(metric) => route.metric = metric,
             RouteAttribute::Oif(index) => route.interface = name(index),
-            RouteAttribute::MultiPath(hops) => route.interface = hops.first().and_then(|hop| name(hop.interface_index)),
+            RouteAttribute::MultiPath(hops) => {
+                let Some(hop) = hops.first() else { continue };
+                route.interface = name(hop.interface_index);
+                // IPv6 merges the routes of several routers by itself.
+                route.gateway = hop.attributes.iter().find_map(|attribute| match attribute {
+                    RouteAttribute::Gateway(address) if family == IpFamily::V6 => ip(address),
+                    _ => None,
+                });
+            }
             RouteAttribute::Table(number) => table = number,
             _ => {}
         }
@@ -68,13 +98,15 @@ fn route(message: Message, links: &[Interface]) -> Option<TableRoute> {
         RouteType::Throw => RouteKind::Throw,
         _ => RouteKind::Other,
     };
+    // IPv6 puts these on loopback.
+    if matches!(kind, RouteKind::Reject | RouteKind::Throw) {
+        route.interface = None;
+    }
     Some(TableRoute { table, kind, route })
 }
 
 fn rules() -> Result<Vec<Rule>> {
-    let mut ipv4 = RuleMessage::default();
-    ipv4.header.family = AddressFamily::Inet;
-    match request(Message::GetRule(ipv4), NLM_F_DUMP) {
+    match request(Message::GetRule(RuleMessage::default()), NLM_F_DUMP) {
         // A kernel without policy routing.
         Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EAFNOSUPPORT)) => Ok(Vec::new()),
         messages => Ok(messages.context("cannot list the routing rules")?.into_iter().filter_map(rule).collect()),
@@ -84,12 +116,13 @@ fn rules() -> Result<Vec<Rule>> {
 fn rule(message: Message) -> Option<Rule> {
     let Message::NewRule(RuleMessage { header, attributes, .. }) = message else { return None };
     let is_inverted = header.flags.contains(RuleFlags::Invert);
-    let mut rule = Rule { is_inverted, is_selective: header.tos != 0, ..Rule::default() };
+    let to = anywhere(ip_family(header.family)?);
+    let mut rule = Rule { to, is_inverted, is_selective: header.tos != 0, ..Rule::default() };
     let mut table = header.table.into();
     for attribute in attributes {
         match attribute {
             RuleAttribute::Priority(priority) => rule.priority = priority,
-            RuleAttribute::Destination(IpAddr::V4(to)) => rule.to = Ipv4Net::new(to, header.dst_len).ok()?,
+            RuleAttribute::Destination(to) => rule.to = IpNet::new(to, header.dst_len).ok()?,
             RuleAttribute::Table(number) => table = number,
             // The kernel sends -1 for none.
             RuleAttribute::SuppressPrefixLen(length) => rule.suppress_prefix_length = length.try_into().ok(),
@@ -109,13 +142,14 @@ fn rule(message: Message) -> Option<Rule> {
 }
 
 /// The kernel's own lookup. Absent if no route leads to the address, or the one that does rejects it.
-pub fn route_to(address: Ipv4Addr) -> Result<Option<Lookup>> {
+pub fn route_to(address: IpAddr) -> Result<Option<Lookup>> {
     let mut question = RouteMessage::default();
-    question.header.address_family = AddressFamily::Inet;
-    question.header.destination_prefix_length = 32;
+    question.header.address_family = address_family(IpFamily::of(address));
+    question.header.destination_prefix_length = IpNet::from(address).prefix_len();
     question.header.flags = RouteFlags::LookupTable;
-    question.attributes.push(RouteAttribute::Destination(RouteAddress::Inet(address)));
-    let rejections = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
+    question.attributes.push(RouteAttribute::Destination(address.into()));
+    // The last is from a kernel without IPv6.
+    let rejections = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL, libc::EOPNOTSUPP];
     let answers = match request(Message::GetRoute(question), NLM_F_ACK) {
         Err(error) if error.raw_os_error().is_some_and(|code| rejections.contains(&code)) => return Ok(None),
         answers => answers.with_context(|| format!("cannot look up the route to {address}"))?,
@@ -160,18 +194,18 @@ fn route_message(route: &Route, links: &[Interface]) -> RouteMessage {
     message.header.kind = RouteType::Unicast;
     message.header.scope = if route.gateway.is_some() { RouteScope::Universe } else { RouteScope::Link };
     message.header.protocol = DIRECT_ROUTE_PROTOCOL.into();
-    message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(RouteAddress::Inet(source))));
+    message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
     message
 }
 
 fn rule_message(rule: &Rule) -> RuleMessage {
     let mut message = RuleMessage::default();
-    message.header.family = AddressFamily::Inet;
+    message.header.family = address_family(IpFamily::of_range(rule.to));
     message.header.dst_len = rule.to.prefix_len();
     message.header.action = RuleAction::ToTable;
     message.attributes = vec![
         RuleAttribute::Priority(rule.priority),
-        RuleAttribute::Destination(rule.to.addr().into()),
+        RuleAttribute::Destination(rule.to.addr()),
         RuleAttribute::Table(MAIN_TABLE),
         RuleAttribute::Protocol(DIRECT_ROUTE_PROTOCOL.into()),
     ];
@@ -182,32 +216,34 @@ fn rule_message(rule: &Rule) -> RuleMessage {
 }
 
 /// Changes to routes and routing rules, and to the links and addresses with which routes vanish unannounced.
-pub struct RoutingEvents(TokioSocket);
+pub struct RoutingEvents(Subscription);
 
 impl RoutingEvents {
     pub fn subscribe() -> Result<Self> {
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV4_RULE;
-        subscribe(NETLINK_ROUTE, groups).map(Self)
+        let ipv4 = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV4_RULE;
+        let ipv6 = libc::RTMGRP_IPV6_IFADDR | libc::RTMGRP_IPV6_ROUTE | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
+        Subscription::open(NETLINK_ROUTE, libc::RTMGRP_LINK | ipv4 | ipv6).map(Self)
     }
 
     /// Waits for a change, other than those of pods and nodes that come and go. Of the links, only these count.
-    pub async fn changed(&self, links: &[u32], pods: Ipv4Net) {
-        let is_to_pods = |found: TableRoute| found.table == MAIN_TABLE && pods.contains(&found.route.destination);
-        let matters = |datagram: &[u8]| match NetlinkMessage::deserialize(datagram).map(|message| message.payload) {
-            Ok(NetlinkPayload::InnerMessage(Message::NewLink(link) | Message::DelLink(link))) => {
-                links.contains(&link.header.index)
-            }
-            Ok(NetlinkPayload::InnerMessage(message)) => !route(message, &[]).is_some_and(is_to_pods),
-            _ => false,
+    pub async fn changed(&self, links: &[u32], pods: &[IpNet]) {
+        let is_routine = |TableRoute { table, route, .. }| {
+            let is_to_pods = table == MAIN_TABLE && pods.iter().any(|range| range.contains(&route.destination));
+            is_to_pods || is_on_every_link(route.destination.addr())
         };
-        // An error means that events were lost.
-        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| !matters(&datagram)) {}
+        let matters = |bytes: &[u8]| match events::route_message(bytes) {
+            Some(Message::NewLink(link) | Message::DelLink(link)) => links.contains(&link.header.index),
+            Some(Message::NewAddress(own) | Message::DelAddress(own)) => own.header.scope != AddressScope::Link,
+            Some(message) => !route(message, &[]).is_some_and(is_routine),
+            None => false,
+        };
+        self.0.first(matters).await;
         tokio::time::sleep(SETTLE).await;
     }
 
     /// Drains the pending events, before all is read again.
     pub fn forget(&self) {
-        while self.0.socket_ref().recv_from_full().is_ok() {}
+        self.0.forget();
     }
 }
 
@@ -222,7 +258,7 @@ mod tests {
         let rules = observe().unwrap().rules;
         assert!(rules.contains(&Rule { table: Some(LOCAL_TABLE), ..Rule::default() }), "{rules:?}");
         assert!(rules.contains(&Rule { priority: 32766, table: Some(MAIN_TABLE), ..Rule::default() }), "{rules:?}");
-        let found = route_to(Ipv4Addr::LOCALHOST).unwrap().unwrap();
+        let found = route_to([127, 0, 0, 1].into()).unwrap().unwrap();
         assert_eq!((found.interface.as_str(), found.is_diverted()), ("lo", false));
     }
 }

@@ -7,10 +7,11 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, net::Ipv4Addr};
+use std::{fmt, net::IpAddr};
 
 use evenkeel_api::diagnosis::Diagnosis;
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 
 pub use self::rules::Rule;
 use crate::host::facts::{Interface, Route};
@@ -23,13 +24,15 @@ const METRIC: u32 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DesiredRouting {
-    pub pods: Ipv4Net,
+    /// One range for each family.
+    pub pods: Vec<IpNet>,
     /// False with another provider, which may have rules of its own for the pods.
     pub routes_pods: bool,
-    pub services: Ipv4Net,
-    pub address: Ipv4Addr,
+    pub services: Vec<IpNet>,
+    /// The node's own, one for each family at most.
+    pub addresses: Vec<IpAddr>,
     pub overlay_interface: Option<String>,
-    pub other_controllers: Vec<Ipv4Addr>,
+    pub other_controllers: Vec<IpAddr>,
     pub is_controller: bool,
 }
 
@@ -37,7 +40,7 @@ pub struct DesiredRouting {
 pub struct ObservedRouting {
     pub links: Vec<Interface>,
     pub routes: Vec<TableRoute>,
-    /// In the order in which the kernel tries them.
+    /// Those of each family in the order in which the kernel tries them.
     pub rules: Vec<Rule>,
 }
 
@@ -64,7 +67,7 @@ pub enum RouteKind {
 pub struct Lookup {
     pub interface: String,
     pub table: u32,
-    pub source: Option<Ipv4Addr>,
+    pub source: Option<IpAddr>,
 }
 
 impl Lookup {
@@ -101,10 +104,33 @@ pub struct RoutingPlan {
     pub obstacle: Option<Diagnosis>,
 }
 
+/// `0.0.0.0/0` or `::/0`.
+pub fn anywhere(family: IpFamily) -> IpNet {
+    IpNet::new_assert(family.unspecified(), 0)
+}
+
 pub fn plan(desired: &DesiredRouting, observed: &ObservedRouting) -> RoutingPlan {
-    let mut plan = RoutingPlan { wanted: routes::wanted(desired, observed), obstacle: None };
-    rules::add_wanted(desired, observed, &mut plan);
+    let mut plan = RoutingPlan::default();
+    for pods in &desired.pods {
+        let family = IpFamily::of_range(*pods);
+        plan.wanted.extend(routes::wanted(desired, family, observed));
+        rules::add_wanted(desired, *pods, observed, &mut plan);
+    }
     plan
+}
+
+impl DesiredRouting {
+    fn address_in(&self, family: IpFamily) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|address| IpFamily::of(*address) == family)
+    }
+
+    fn services_in(&self, family: IpFamily) -> impl Iterator<Item = IpNet> {
+        self.services.iter().copied().filter(move |range| IpFamily::of_range(*range) == family)
+    }
+
+    fn controllers_in(&self, family: IpFamily) -> impl Iterator<Item = IpAddr> {
+        self.other_controllers.iter().copied().filter(move |address| IpFamily::of(*address) == family)
+    }
 }
 
 impl TableRoute {
@@ -124,12 +150,12 @@ impl ObservedRouting {
     }
 
     /// The route that the table would have for all of `destination` without ours.
-    fn best(&self, table: u32, destination: Ipv4Net) -> Option<&TableRoute> {
+    fn best(&self, table: u32, destination: IpNet) -> Option<&TableRoute> {
         let covering = self.of_others(table).filter(|found| found.route.destination.contains(&destination));
         covering.min_by_key(|found| (std::cmp::Reverse(found.route.destination.prefix_len()), found.route.metric))
     }
 
-    fn link_with(&self, address: Ipv4Addr) -> Option<&Interface> {
+    fn link_with(&self, address: IpAddr) -> Option<&Interface> {
         self.links.iter().find(|link| link.up && link.addresses.iter().any(|own| own.addr() == address))
     }
 }

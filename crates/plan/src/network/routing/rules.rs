@@ -6,15 +6,17 @@
 use std::collections::BTreeSet;
 
 use evenkeel_api::diagnosis::Diagnosis;
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 
-use super::{DesiredRouting, Entry, LOCAL_TABLE, MAIN_TABLE, ObservedRouting, RouteKind, RoutingPlan, TableRoute};
+use super::{DesiredRouting, Entry, LOCAL_TABLE, MAIN_TABLE, ObservedRouting, RouteKind, RoutingPlan, TableRoute, anywhere};
 use crate::network::WIDEST_NETWORK;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
     pub priority: u32,
-    pub to: Ipv4Net,
+    /// It also tells the rule's family.
+    pub to: IpNet,
     /// It also selects by something else: the source, a mark, an interface, a user or a port.
     pub is_selective: bool,
     pub is_inverted: bool,
@@ -31,21 +33,25 @@ impl Rule {
     }
 
     /// Whether it matches ordinary packets to the whole range.
-    fn matches(&self, range: Ipv4Net) -> bool {
+    fn matches(&self, range: IpNet) -> bool {
         (!self.is_selective && self.to.contains(&range)) != self.is_inverted
     }
 
-    fn suppresses(&self, destination: Ipv4Net) -> bool {
+    fn suppresses(&self, destination: IpNet) -> bool {
         self.suppress_prefix_length.is_some_and(|length| destination.prefix_len() <= length)
     }
 }
 
-pub(super) fn add_wanted(desired: &DesiredRouting, observed: &ObservedRouting, plan: &mut RoutingPlan) {
+/// For the family of `pods`.
+pub(super) fn add_wanted(desired: &DesiredRouting, pods: IpNet, observed: &ObservedRouting, plan: &mut RoutingPlan) {
+    let family = IpFamily::of_range(pods);
+    let rules: Vec<_> = observed.rules.iter().filter(|rule| IpFamily::of_range(rule.to) == family).collect();
     // A rule of ours ahead of the local table's would send packets for the host's own addresses out.
-    let local = observed.rules.iter().position(|rule| rule.table == Some(LOCAL_TABLE));
-    let lowest = local.map_or(0, |index| observed.rules[index].priority);
-    let is_main = |rule: &Rule| *rule == Rule { priority: rule.priority, table: Some(MAIN_TABLE), ..Rule::default() };
-    let after_local = observed.rules.iter().skip(local.map_or(0, |index| index + 1));
+    let local = rules.iter().position(|rule| rule.table == Some(LOCAL_TABLE));
+    let lowest = local.map_or(0, |index| rules[index].priority);
+    let main = Rule { to: anywhere(family), table: Some(MAIN_TABLE), ..Rule::default() };
+    let is_main = |rule: &Rule| *rule == Rule { priority: rule.priority, ..main };
+    let after_local = rules.into_iter().skip(local.map_or(0, |index| index + 1));
     let others: Vec<_> = after_local.take_while(|rule| !is_main(rule)).filter(|rule| !rule.is_ours()).collect();
     if others.is_empty() {
         return;
@@ -54,11 +60,11 @@ pub(super) fn add_wanted(desired: &DesiredRouting, observed: &ObservedRouting, p
     let mut diverted = Vec::new();
     if desired.routes_pods {
         // A pod address with no route of its own must not leave by the default route that the VPN stands in for.
-        let wider = desired.pods.prefix_len().checked_sub(1);
-        let rule = others.iter().copied().find(|rule| diverts_pods(rule, desired.pods, observed));
-        diverted.extend(rule.map(|rule| (desired.pods, wider, rule)));
+        let wider = pods.prefix_len().checked_sub(1);
+        let rule = others.iter().copied().find(|rule| diverts_pods(rule, pods, observed));
+        diverted.extend(rule.map(|rule| (pods, wider, rule)));
     }
-    for range in [desired.services].into_iter().chain(node_networks(desired, observed)) {
+    for range in desired.services_in(family).chain(node_networks(desired, family, observed)) {
         diverted.extend(diverting_rule(&others, range, observed).map(|rule| (range, None, rule)));
     }
 
@@ -72,7 +78,8 @@ pub(super) fn add_wanted(desired: &DesiredRouting, observed: &ObservedRouting, p
             let rule = Rule { priority, to, table, suppress_prefix_length, has_our_protocol: true, ..Rule::default() };
             plan.wanted.push((Entry::Rule(rule), reason));
         } else if plan.obstacle.is_none() && (other.is_inverted || !other.is_selective) {
-            let hint = format!("give that rule a priority above {lowest}; `ip rule` lists it");
+            let command = if family == IpFamily::V4 { "ip rule" } else { "ip -6 rule" };
+            let hint = format!("give that rule a priority above {lowest}; `{command}` lists it");
             plan.obstacle = Some(Diagnosis::new(format!("{reason}, and no rule can go ahead of it")).hint(hint));
         }
     }
@@ -82,7 +89,7 @@ pub(super) fn add_wanted(desired: &DesiredRouting, observed: &ObservedRouting, p
 ///
 /// A rule for the range or a part of it is there on purpose, and so is a table with a route into it: the pods' traffic
 /// may be meant to be encrypted. So is a transparent proxy's local route.
-fn diverts_pods(rule: &Rule, pods: Ipv4Net, observed: &ObservedRouting) -> bool {
+fn diverts_pods(rule: &Rule, pods: IpNet, observed: &ObservedRouting) -> bool {
     let selects_pods = if rule.is_inverted { rule.matches(pods) } else { rule.to != pods && rule.to.contains(&pods) };
     let takes = |found: &TableRoute| {
         matches!(found.kind, RouteKind::Unicast | RouteKind::Reject) && !rule.suppresses(found.route.destination)
@@ -103,7 +110,7 @@ fn diverts_pods(rule: &Rule, pods: Ipv4Net, observed: &ObservedRouting) -> bool 
 
 /// The rule that takes the range along with much else. One that names the range, or whose table has a route to it or
 /// into it, does so on purpose: the nodes may be meant to talk through that VPN.
-fn diverting_rule<'a>(rules: &[&'a Rule], range: Ipv4Net, observed: &ObservedRouting) -> Option<&'a Rule> {
+fn diverting_rule<'a>(rules: &[&'a Rule], range: IpNet, observed: &ObservedRouting) -> Option<&'a Rule> {
     let has_route = |rule: &Rule, table| {
         let found = observed.best(table, range);
         found.is_some_and(|found| found.kind != RouteKind::Throw && !rule.suppresses(found.route.destination))
@@ -119,11 +126,12 @@ fn diverting_rule<'a>(rules: &[&'a Rule], range: Ipv4Net, observed: &ObservedRou
 /// The networks of the main table in which this node and the controllers are, on the node's links.
 ///
 /// A node that only the default route leads to is left to the VPN, which may be the only way to it.
-fn node_networks(desired: &DesiredRouting, observed: &ObservedRouting) -> BTreeSet<Ipv4Net> {
-    let own = observed.link_with(desired.address);
+fn node_networks(desired: &DesiredRouting, family: IpFamily, observed: &ObservedRouting) -> BTreeSet<IpNet> {
+    let address = desired.address_in(family);
+    let own = address.and_then(|address| observed.link_with(address));
     let overlay = observed.links.iter().find(|link| Some(&link.name) == desired.overlay_interface.as_ref());
-    let on_overlay = overlay.into_iter().flat_map(|link| &link.addresses).map(Ipv4Net::addr);
-    let addresses = desired.other_controllers.iter().copied().chain([desired.address]).chain(on_overlay);
+    let on_overlay = overlay.into_iter().flat_map(|link| link.addresses_in(family)).map(IpNet::addr);
+    let addresses = desired.controllers_in(family).chain(address).chain(on_overlay);
     let routes = addresses.filter_map(|address| observed.best(MAIN_TABLE, address.into())).map(|found| &found.route);
     let links: Vec<_> = own.into_iter().chain(overlay).map(|link| &link.name).collect();
     routes

@@ -1,14 +1,17 @@
 use super::*;
-use crate::node::preflight::tests::{interface, route};
+use crate::{
+    host::facts::Unusable,
+    node::preflight::tests::{interface, route},
+};
 
 const TO_SERVICES: &str = "the route 10.96.0.0/12 dev eth0 src 192.0.2.1";
 
 fn desired() -> DesiredRouting {
     DesiredRouting {
-        pods: "10.244.0.0/16".parse().unwrap(),
+        pods: vec!["10.244.0.0/16".parse().unwrap()],
         routes_pods: true,
-        services: "10.96.0.0/12".parse().unwrap(),
-        address: [192, 0, 2, 1].into(),
+        services: vec!["10.96.0.0/12".parse().unwrap()],
+        addresses: vec![[192, 0, 2, 1].into()],
         overlay_interface: None,
         other_controllers: vec![[192, 0, 2, 2].into()],
         is_controller: true,
@@ -167,4 +170,50 @@ fn a_rule_that_nothing_can_precede_is_named() {
         "the routing rule at priority 0 sends 10.244.0.0/16 to table 52, and no rule can go ahead of it"
     );
     assert_eq!(plan(&desired(), &with_vpn(&[], &[lookup(1, 52)])).obstacle, None);
+}
+
+/// IPv6 is the primary family, and has two Service ranges.
+fn dual_stack() -> (DesiredRouting, ObservedRouting) {
+    let mut desired = desired();
+    desired.pods.insert(0, "fd00:244::/56".parse().unwrap());
+    desired.services.extend(["fd00:96::/112", "fd00:97::/112"].map(|range| range.parse::<IpNet>().unwrap()));
+    desired.addresses.insert(0, "2001:db8::1".parse().unwrap());
+    desired.other_controllers = vec!["2001:db8::2".parse().unwrap()];
+    let mut observed = with_vpn(&[unicast(MAIN_TABLE, "2001:db8::/64", "eth0")], &[]);
+    observed.links[0].addresses.push("2001:db8::1/64".parse().unwrap());
+    observed.rules.extend([in_ipv6(lookup(0, LOCAL_TABLE)), in_ipv6(lookup(32766, MAIN_TABLE))]);
+    (desired, observed)
+}
+
+fn in_ipv6(rule: Rule) -> Rule {
+    Rule { to: anywhere(IpFamily::V6), ..rule }
+}
+
+#[test]
+fn each_family_has_its_own_routes_and_rules() {
+    let (desired, mut observed) = dual_stack();
+    assert_eq!(
+        wanted_by(&desired, observed.clone()),
+        ["the route fd00:96::/112 dev eth0 src 2001:db8::1", "the route fd00:97::/112 dev eth0 src 2001:db8::1"]
+    );
+    observed.routes.extend([unicast(MAIN_TABLE, "::/0", "eth0"), unicast(52, "::/0", "tun0")]);
+    observed.rules.insert(observed.rules.len() - 1, in_ipv6(lookup(100, 52)));
+    assert_eq!(
+        wanted_by(&desired, observed),
+        ["99 fd00:244::/56", "99 fd00:96::/112", "99 fd00:97::/112", "99 2001:db8::/64"]
+    );
+}
+
+#[test]
+fn a_controller_with_several_ipv6_addresses_calls_its_peers_from_its_own() {
+    let (desired, mut observed) = dual_stack();
+    observed.routes.push(unicast(MAIN_TABLE, "::/0", "eth0"));
+    observed.links[0].unusable.push(("fe80::1".parse().unwrap(), Unusable::LinkLocal));
+    assert_eq!(wanted_by(&desired, observed.clone()), [""; 0]);
+    let to_peer = ["the route 2001:db8::2/128 dev eth0 src 2001:db8::1"];
+    let mut with_temporary = observed.clone();
+    with_temporary.links[0].unusable.push(("2001:db8::9999".parse().unwrap(), Unusable::Temporary));
+    assert_eq!(wanted_by(&desired, with_temporary), to_peer);
+    observed.links[0].addresses.push("2001:db8::3/64".parse().unwrap());
+    assert_eq!(wanted_by(&desired, observed), to_peer);
 }
