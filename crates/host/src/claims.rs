@@ -9,10 +9,11 @@ use anyhow::{Context, Result};
 use evenkeel_api::layout::{KUBELET_ROOT, Layout};
 use evenkeel_plan::{
     host::directories::SPARE_COPY,
+    network::ranges::Ranges,
     node::claims::{Claims, VERSION},
 };
 
-use crate::{files, stored_format};
+use crate::{files, procfs, stored_format};
 
 pub fn copies(layout: &Layout) -> [PathBuf; 2] {
     [layout.claims_file(), SPARE_COPY.into()]
@@ -48,14 +49,20 @@ pub fn save(layout: &Layout, claims: &Claims) -> Result<()> {
             files::ensure_dir(directory, mode)?;
         }
     }
-    // `up` and the agent both save. Only the agent adds plugins, and `up` must not write an older list over them.
+    // `up` and the agent both save. `up` must not write older lists over what the agent has added.
     let _lock = lock()?;
     let mut claims = claims.clone();
-    for (name, digests) in load(layout).ok().flatten().unwrap_or_default().cni_plugins {
-        claims.cni_plugins.entry(name).or_default().extend(digests);
-    }
+    claims.keep_additions(load(layout).ok().flatten().unwrap_or_default());
     let bytes = serde_json::to_vec_pretty(&claims)?;
     copies(layout).iter().try_for_each(|path| files::ensure_file(path, &bytes, 0o600).map(drop))
+}
+
+/// Claims the ranges that a rollout has brought. It must come before the host is set up for them.
+pub fn add_ranges(layout: &Layout, ranges: &Ranges) -> Result<()> {
+    let Some(stored) = load(layout)? else { return Ok(()) };
+    let mut claims = stored.clone();
+    claims.add_ranges(&ranges.pod_ranges(), &ranges.services, procfs::sysctl);
+    if claims == stored { Ok(()) } else { save(layout, &claims) }
 }
 
 /// Writes a damaged copy again from the other, and returns its path.

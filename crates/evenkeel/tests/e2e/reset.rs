@@ -4,6 +4,7 @@ use evenkeel_lab::{Init, Spec};
 use serde_json::json;
 
 use crate::{
+    cluster::Cluster,
     footprint::Footprint,
     harness::{Node, expect, finish},
     pod_network::{a_host_port_answers_the_outside, host_port_pod},
@@ -199,4 +200,18 @@ fn a_reset_can_be_killed_late_or_follow_a_power_cut() {
     node.host.power_on().unwrap();
     node.sh(&format!("systemctl is-system-running --wait || true; {RESET}"));
     before.await_on(&node);
+}
+
+/// n5 has left a dual-stack cluster.
+pub fn nothing_of_either_family_stays(cluster: &Cluster) {
+    let node = cluster.node(5);
+    let forwarding = "cat /proc/sys/net/ipv6/conf/all/forwarding";
+    expect(node.run("nft list tables"), 0, &["ip6 evenkeel", "ip6 kube-proxy", "inet evenkeel-guard"]);
+    assert_eq!(node.sh(forwarding), "1");
+    node.sh("evenkeel reset --yes");
+    let left = node.sh("nft list ruleset; ip -6 route; ip -6 rule");
+    for name in ["evenkeel", "kube", "CNI", "cni", "flannel", "proto 75"] {
+        assert!(!left.contains(name), "{left}");
+    }
+    assert_eq!(node.sh(forwarding), "0");
 }

@@ -4,21 +4,39 @@ use std::path::Path;
 
 use anyhow::Result;
 use evenkeel_api::layout::CNI_CONFIG;
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     network::ruleset,
-    node::reset::{self, Setting, rules},
+    node::{
+        claims::Claims,
+        reset::{self, Setting, rules},
+    },
 };
 
 use super::Reset;
 use crate::{
-    binaries, firewall, netlink,
-    network::{apply, legacy_iptables, open_legacy_forward_chain},
-    overlay, procfs,
+    binaries, firewall, forwarding, netlink,
+    network::{legacy_iptables, open_legacy_forward_chain},
+    nft, overlay, procfs,
 };
 
 /// The whole ruleset. Without `nft` no node ever started here, or none of its rules can be reached.
 fn ruleset() -> Result<String> {
     binaries::find("nft").map_or(Ok(String::new()), |_| binaries::run("nft", &["--handle", "list", "ruleset"]))
+}
+
+/// Removes the host ports that portmap has put into iptables or ip6tables.
+fn remove_host_ports(family: IpFamily, claims: &Claims) -> Result<()> {
+    let is_portmaps = |chain: &ruleset::Chain| chain.sees(family) && chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX);
+    let has_portmap = ruleset::parse(&ruleset()?).iter().any(is_portmaps);
+    let names = if family == IpFamily::V4 { ["iptables-nft", "iptables"] } else { ["ip6tables-nft", "ip6tables"] };
+    let modern = names.into_iter().find(|name| has_portmap && binaries::find(name).is_some());
+    for iptables in modern.into_iter().chain(legacy_iptables(family, "nat")) {
+        if let Some(script) = rules::portmap_script(&binaries::run(iptables, &["-w", "-t", "nat", "-S"])?, claims) {
+            binaries::feed(&format!("{iptables}-restore"), &["-w", "--noflush"], &script)?;
+        }
+    }
+    Ok(())
 }
 
 impl Reset<'_> {
@@ -28,26 +46,15 @@ impl Reset<'_> {
 
     pub(super) fn remove_rules(&mut self) -> Result<()> {
         if let Some(claims) = self.shared_claims {
-            let has_portmap =
-                ruleset::parse(&ruleset()?).iter().any(|chain| chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX));
-            let modern = if has_portmap {
-                ["iptables-nft", "iptables"].into_iter().find(|name| binaries::find(name).is_some())
-            } else {
-                None
-            };
-            for iptables in modern.into_iter().chain(legacy_iptables("nat")) {
-                if let Some(script) =
-                    rules::portmap_script(&binaries::run(iptables, &["-w", "-t", "nat", "-S"])?, claims)
-                {
-                    binaries::feed(&format!("{iptables}-restore"), &["-w", "--noflush"], &script)?;
-                }
+            for family in IpFamily::ALL.into_iter().filter(|family| claims.has_family(*family)) {
+                remove_host_ports(family, claims)?;
             }
         }
         if binaries::find("nft").is_none() && self.node.claims.is_some() {
             self.report_kept("any nftables rules, until the next boot: `nft` is not installed".into());
         }
-        apply(&rules::nft_commands(&ruleset()?, self.shared_claims))?;
-        open_legacy_forward_chain(None).map(drop)
+        nft::apply(&rules::nft_commands(&ruleset()?, self.shared_claims))?;
+        IpFamily::ALL.into_iter().try_for_each(|family| open_legacy_forward_chain(family, &[]).map(drop))
     }
 
     pub(super) fn remove_links(&mut self) -> Result<()> {
@@ -85,6 +92,6 @@ impl Reset<'_> {
                 }
             }
         }
-        Ok(())
+        forwarding::restore_router_advertisements()
     }
 }

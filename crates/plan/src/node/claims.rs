@@ -7,8 +7,8 @@ use std::{
 };
 
 use evenkeel_api::layout::{BRIDGE, CNI_BIN, CNI_CONFIG_DIR, KUBELET_ROOT, Layout};
-use evenkeel_config::{Component, Sha256};
-use ipnet::Ipv4Net;
+use evenkeel_config::{Component, IpFamily, Sha256};
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::preflight::Needs;
@@ -18,7 +18,7 @@ use crate::{
         facts::Facts,
     },
     network::{
-        BRIDGE_FILTERING, FORWARDING, ipv4_ranges,
+        BRIDGE_FILTERING, FORWARDING, IPV6_BRIDGE_FILTERING, IPV6_FORWARDING,
         overlay::{SUBNET_ENV_DIRECTORY, device_name},
     },
 };
@@ -41,9 +41,11 @@ const FIXED_DIRECTORIES: [&str; 8] = [
 pub const KUBEADM_ENTRIES: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
 
 /// The settings that we, the kubelet or kube-proxy change, each with the value that it gets.
-pub const SYSCTLS: [(&str, &str); 10] = [
+pub const SYSCTLS: [(&str, &str); 12] = [
     (FORWARDING, "1"),
     (BRIDGE_FILTERING, "1"),
+    (IPV6_FORWARDING, "1"),
+    (IPV6_BRIDGE_FILTERING, "1"),
     ("net.netfilter.nf_conntrack_tcp_timeout_established", "86400"),
     ("net.netfilter.nf_conntrack_tcp_timeout_close_wait", "3600"),
     ("vm.overcommit_memory", "1"),
@@ -53,6 +55,9 @@ pub const SYSCTLS: [(&str, &str); 10] = [
     ("kernel.keys.root_maxkeys", "1000000"),
     ("kernel.keys.root_maxbytes", "25000000"),
 ];
+
+/// Those of [`SYSCTLS`] that only a cluster with IPv6 changes.
+const IPV6_SYSCTLS: [&str; 2] = [IPV6_FORWARDING, IPV6_BRIDGE_FILTERING];
 
 /// The mere existence of this record claims the kubelet's directory, the pods' cgroups and kube-proxy's rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,15 +82,38 @@ pub struct Claims {
     pub links: BTreeSet<String>,
     /// Any of them also claims `subnet.env`.
     pub overlay_devices: BTreeSet<String>,
-    pub pod_ranges: BTreeSet<Ipv4Net>,
-    pub service_ranges: BTreeSet<Ipv4Net>,
+    pub pod_ranges: BTreeSet<IpNet>,
+    pub service_ranges: BTreeSet<IpNet>,
     /// Every digest that we have installed under each name. A file with another digest is someone else's.
     pub cni_plugins: BTreeMap<String, BTreeSet<Sha256>>,
 }
 
 impl Claims {
-    pub fn has_range(&self, range: Ipv4Net) -> bool {
+    pub fn has_range(&self, range: IpNet) -> bool {
         self.pod_ranges.contains(&range) || self.service_ranges.contains(&range)
+    }
+
+    pub fn has_family(&self, family: IpFamily) -> bool {
+        self.pod_ranges.iter().any(|range| IpFamily::of_range(*range) == family)
+    }
+
+    /// IPv6's settings are noted with its first range, which may come years after the others. `sysctl` reads one.
+    pub fn add_ranges(&mut self, pods: &[IpNet], services: &[IpNet], sysctl: impl Fn(&str) -> Option<String>) {
+        if !self.has_family(IpFamily::V6) && IpFamily::V6.first_range(pods).is_some() {
+            self.earlier_sysctls.extend(IPV6_SYSCTLS.into_iter().filter_map(|key| Some((key.into(), sysctl(key)?))));
+        }
+        self.pod_ranges.extend(pods.iter().map(IpNet::trunc));
+        self.service_ranges.extend(services.iter().map(IpNet::trunc));
+    }
+
+    /// Keeps what the agent has added to the stored claims since these were read.
+    pub fn keep_additions(&mut self, stored: Self) {
+        for (name, digests) in stored.cni_plugins {
+            self.cni_plugins.entry(name).or_default().extend(digests);
+        }
+        self.earlier_sysctls.extend(stored.earlier_sysctls);
+        self.pod_ranges.extend(stored.pod_ranges);
+        self.service_ranges.extend(stored.service_ranges);
     }
 }
 
@@ -93,12 +121,14 @@ impl Claims {
 pub fn record(facts: &Facts, needs: &Needs) -> Claims {
     let mut claims = needs.claims.clone().unwrap_or_else(|| {
         let earlier = |directory: &str| (directory.into(), facts.names_in(directory).map(String::from).collect());
+        let mut earlier_sysctls = facts.sysctls.clone();
+        earlier_sysctls.retain(|key, _| !IPV6_SYSCTLS.contains(&key.as_str()));
         Claims {
             version: VERSION,
             new_directories: facts.absent_directories.clone(),
             earlier_entries: POD_LOGS.into_iter().chain([CNI_RESULTS]).map(earlier).collect(),
             earlier_tables: facts.tables.clone(),
-            earlier_sysctls: facts.sysctls.clone(),
+            earlier_sysctls,
             ..Claims::default()
         }
     });
@@ -112,8 +142,7 @@ pub fn record(facts: &Facts, needs: &Needs) -> Claims {
             .extend(parents.filter(|path| facts.absent_directories.contains(*path)).map(Path::to_owned));
     }
     claims.etcd_members.extend(&needs.etcd_members);
-    claims.pod_ranges.extend(ipv4_ranges(&needs.network.pod_cidrs));
-    claims.service_ranges.extend(ipv4_ranges(&needs.network.service_cidrs));
+    claims.add_ranges(&needs.network.pod_cidrs, &needs.network.service_cidrs, |key| facts.sysctls.get(key).cloned());
     if needs.runs_pod_network() && facts.interface(BRIDGE).is_none() {
         claims.links.insert(BRIDGE.into());
     }
@@ -177,6 +206,24 @@ mod tests {
         facts.interfaces.push(interface(BRIDGE, "10.244.0.1/24"));
         needs.claims = Some(first.clone());
         assert_eq!(record(&facts, &needs), first);
+    }
+
+    #[test]
+    fn the_settings_of_ipv6_are_noted_when_the_cluster_gets_it_and_never_again() {
+        let (mut facts, needs) = good_host();
+        facts.sysctls.insert(IPV6_FORWARDING.into(), "1".into());
+        let first = record(&facts, &needs);
+        assert_eq!(first.earlier_sysctls.get(IPV6_FORWARDING), None);
+
+        let mut extended = first.clone();
+        let pods = ["fd00:244::/56".parse().unwrap()];
+        for value in ["0", "1"] {
+            extended.add_ranges(&pods, &[], |_| Some(value.into()));
+            assert_eq!(extended.earlier_sysctls[IPV6_FORWARDING], "0");
+        }
+        let mut outdated = first;
+        outdated.keep_additions(extended.clone());
+        assert_eq!(outdated, extended);
     }
 
     #[test]
