@@ -1,24 +1,33 @@
 //! Attaches running pods to the bridge again, and ends the sandbox of one whose link is gone.
 
-use std::{fs, net::Ipv4Addr, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use evenkeel_api::layout::{BRIDGE, CONTAINERD_STATE};
+use evenkeel_api::layout::BRIDGE;
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     host::{facts::Interface, mac::Mac},
     network::{
         DesiredNetwork,
-        bridge::{BridgeStep, ObservedBridge, PodLink, describe, next_steps},
+        bridge::{BridgeStep, ObservedBridge, PodLink, describe, is_needed_without_pods, next_steps},
         overlay::device_name,
     },
+    node::repairs::Repair,
 };
-use ipnet::Ipv4Net;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use crate::{netlink::bridge, procfs};
+use crate::{
+    containerd::store::tasks_directory,
+    forwarding::switch_link,
+    netlink::{bridge, link_named},
+    network::Log,
+    procfs,
+};
 
 /// One round each for the bridge, its settings and ports, and its MTU, and one that finds nothing to do.
 const ROUNDS: usize = 4;
+/// The bridge's link-local address needs no duplicate address detection either, and pods are no routers.
+const IPV6_SETTINGS: [(&str, &str); 3] = [("accept_dad", "0"), ("accept_ra", "0"), ("disable_ipv6", "0")];
 
 #[derive(Debug, Default)]
 pub struct Bridge {
@@ -34,38 +43,42 @@ impl Bridge {
     pub fn ensure(
         &mut self,
         wanted: &DesiredNetwork,
-        address: Ipv4Addr,
+        node_addresses: &[IpAddr],
         pods: &[PodLink],
         links_changed: bool,
-        report: &dyn Fn(String),
+        was_in_place: bool,
+        log: &Log,
     ) -> Result<()> {
-        if pods.is_empty() || (!links_changed && self.checked.as_deref() == Some(pods)) {
+        let is_needed = !pods.is_empty() || is_needed_without_pods(wanted);
+        if !is_needed || (!links_changed && self.checked.as_deref() == Some(pods)) {
             return Ok(());
         }
         self.checked = None;
+        let repaired = |message| log(Some(Repair::Network), message);
         let mut taken = Vec::new();
-        let converged = converge(wanted.node_subnet, pods, &mut taken);
+        let converged = converge(wanted, pods, &mut taken);
         if !taken.is_empty() {
-            self.must_announce = true;
-            report(describe(&taken));
+            self.must_announce |= !pods.is_empty();
+            log(was_in_place.then_some(Repair::Network), describe(&taken, was_in_place));
         }
         let observed = converged?;
         self.announce(&observed)?;
-        for pod in pods.iter().filter(|pod| pod.find(&observed.links).is_none() && bridge::is_absent(&pod.name)) {
+        // A listing can lack a link that exists, so the kernel is asked for that one.
+        let is_deleted = |pod: &&PodLink| pod.find(&observed.links).is_none() && matches!(link_named(&pod.name), Ok(None));
+        for pod in pods.iter().filter(is_deleted) {
             if end_sandbox(&pod.sandbox).with_context(|| format!("cannot end the sandbox of the pod {}", pod.pod))? {
-                report(format!("the link of the pod {} was deleted, so the pod gets a new sandbox", pod.pod));
+                repaired(format!("the link of the pod {} was deleted, so the pod gets a new sandbox", pod.pod));
             }
         }
         let overlay = device_name(&wanted.vxlan);
         let carries_pods = |link: &&Interface| {
-            link.name == BRIDGE || link.name == overlay || link.addresses.iter().any(|own| own.addr() == address)
+            let has_node = link.addresses.iter().any(|own| node_addresses.contains(&own.addr()));
+            link.name == BRIDGE || link.name == overlay || has_node
         };
+        // Only IPv4 is forwarded link by link.
         for link in observed.links.iter().filter(carries_pods) {
-            // Not `procfs::sysctl`, because a link's name may have a dot.
-            let path = format!("/proc/sys/net/ipv4/conf/{}/forwarding", link.name);
-            if procfs::text(&path) == "0" {
-                fs::write(&path, "1\n").with_context(|| format!("cannot turn forwarding on for {}", link.name))?;
-                report(format!("forwarding was turned off for {}, and is on again", link.name));
+            if wanted.has_family(IpFamily::V4) && switch_link(IpFamily::V4, &link.name, "forwarding", "1")? {
+                repaired(format!("forwarding was turned off for {}, and is on again", link.name));
             }
         }
         self.checked = Some(pods.to_vec());
@@ -78,7 +91,8 @@ impl Bridge {
         self.must_announce |= self.mac.is_some() && self.mac != link.mac;
         self.mac = link.mac;
         if self.must_announce && observed.is_running {
-            procfs::set_sysctl(&format!("net.ipv4.conf.{BRIDGE}.arp_notify"), "1")?;
+            switch_link(IpFamily::V4, BRIDGE, "arp_notify", "1")?;
+            switch_link(IpFamily::V6, BRIDGE, "ndisc_notify", "1")?;
             bridge::set_same_mac(link).with_context(|| format!("cannot announce the address of {BRIDGE}"))?;
             self.must_announce = false;
         }
@@ -86,12 +100,17 @@ impl Bridge {
     }
 }
 
-fn converge(subnet: Ipv4Net, pods: &[PodLink], taken: &mut Vec<BridgeStep>) -> Result<ObservedBridge> {
+fn converge(wanted: &DesiredNetwork, pods: &[PodLink], taken: &mut Vec<BridgeStep>) -> Result<ObservedBridge> {
     let mut failure = None;
     // Twice as many, for a pod that starts or ends in the meantime.
     for _ in 0..2 * ROUNDS {
-        let observed = bridge::observe(subnet)?;
-        let steps = next_steps(subnet, pods, &observed);
+        let observed = bridge::observe()?;
+        if is_needed_without_pods(wanted) {
+            for (setting, value) in IPV6_SETTINGS {
+                switch_link(IpFamily::V6, BRIDGE, setting, value)?;
+            }
+        }
+        let steps = next_steps(wanted, pods, &observed);
         if steps.is_empty() {
             return Ok(observed);
         }
@@ -114,7 +133,7 @@ fn converge(subnet: Ipv4Net, pods: &[PodLink], taken: &mut Vec<BridgeStep>) -> R
 /// containerd ends that process before it removes a pod's link, so a pod that is being deleted is never taken for a
 /// damaged one.
 fn end_sandbox(id: &str) -> Result<bool> {
-    let pid = procfs::text(format!("{CONTAINERD_STATE}/io.containerd.runtime.v2.task/k8s.io/{id}/init.pid"));
+    let pid = procfs::text(tasks_directory().join(id).join("init.pid"));
     let process = pid.parse().ok().filter(|pid| *pid > 0).and_then(Pid::from_raw);
     let Some(Ok(pidfd)) = process.map(|process| pidfd_open(process, PidfdFlags::empty())) else { return Ok(false) };
     // The PID may be another process's by now.

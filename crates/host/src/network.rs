@@ -1,19 +1,27 @@
 //! Keeps the host's side of the pod network in place.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
-use evenkeel_api::layout::NFT_TABLE;
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     network::{
-        BRIDGE_FILTERING, DesiredNetwork, FORWARDING, LOOPBACK_ROUTING, open_chain, open_legacy_chain, replace_table,
-        ruleset,
+        BRIDGE_FILTERING, DesiredNetwork, LOOPBACK_ROUTING, has_own_reconciler, open_chain, open_legacy_chain,
+        ruleset::{self, Chain},
+        table_name,
     },
     node::repairs::Repair,
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
-use crate::{attachments::Attachments, binaries, bridge::Bridge, firewall::ufw, netlink, overlay, procfs};
+use crate::{
+    attachments, binaries,
+    bridge::Bridge,
+    firewall::ufw,
+    forwarding, netlink,
+    nft::{self, ManagedTable},
+    overlay, procfs,
+};
 
 /// Hears of each change, and of its kind if it is a repair.
 pub type Log = dyn Fn(Option<Repair>, String);
@@ -25,68 +33,108 @@ pub struct Changed {
     pub links: bool,
 }
 
-#[derive(Debug, Default)]
+/// The text of our table in each of [`IpFamily::ALL`].
+type Tables = [Option<String>; 2];
+
+#[derive(Debug)]
 pub struct PodNetwork {
-    pub attachments: Attachments,
     bridge: Bridge,
     tried_module: bool,
     /// What was last in place.
     ensured: Option<DesiredNetwork>,
-    /// The ruleset's generation when it was last found right, and for which table.
-    checked: Option<(u32, Option<String>)>,
-    /// The table that was last in place, and how this host's `nft` lists it.
-    written: Option<(String, String)>,
+    /// The ruleset's generation when it was last found right, and for which tables.
+    checked: Option<(Option<u32>, Tables)>,
+    ipv4_table: ManagedTable,
+    ipv6_table: ManagedTable,
+}
+
+impl Default for PodNetwork {
+    fn default() -> Self {
+        Self {
+            bridge: Bridge::default(),
+            tried_module: false,
+            ensured: None,
+            checked: None,
+            ipv4_table: ManagedTable::new(table_name(IpFamily::V4)),
+            ipv6_table: ManagedTable::new(table_name(IpFamily::V6)),
+        }
+    }
 }
 
 impl PodNetwork {
     /// Repairs whatever differs. While nothing but kube-proxy changes the ruleset, it does not run `nft`.
-    pub fn ensure(&mut self, wanted: &DesiredNetwork, address: Ipv4Addr, changed: Changed, log: &Log) -> Result<()> {
-        let live = self.attachments.current();
-        let table = wanted.table(&live.ports);
-        let loopback_routing = if live.ports.is_empty() { "0" } else { "1" };
-        let pods = if wanted.routed_range().is_some() { live.links.clone() } else { Vec::new() };
+    pub fn ensure(
+        &mut self,
+        wanted: &DesiredNetwork,
+        addresses: &[IpAddr],
+        mut changed: Changed,
+        log: &Log,
+    ) -> Result<()> {
+        let live = attachments::live();
+        let routed = wanted.routed_ranges();
+        let tables = IpFamily::ALL.map(|family| wanted.table(family, &live.ports));
+        let pods = if routed.is_empty() { &[][..] } else { &live.links[..] };
         // To a new agent, running pods show that it is not the first to set up the network since the host booted.
-        let was_in_place = self.ensured.map_or(!pods.is_empty(), |ensured| ensured == *wanted);
+        let was_in_place = self.ensured.as_ref().map_or(!pods.is_empty(), |ensured| ensured == wanted);
         let repair = |kind| was_in_place.then_some(kind);
+        if self.ensured.is_none() && was_in_place {
+            self.ipv4_table.expect_present();
+            self.ipv6_table.expect_present();
+        }
+        if self.ensured.as_ref().is_some_and(|ensured| ensured != wanted) {
+            self.checked = None;
+            changed.links = true;
+        }
 
-        for change in self.ensure_sysctls()? {
+        if wanted.has_family(IpFamily::V6) {
+            for change in forwarding::keep_router_advertisements()? {
+                log(None, change);
+            }
+        }
+        for change in self.ensure_sysctls(wanted)? {
             log(repair(Repair::Network), change);
         }
-        if wanted.routed_range().is_none()
+        if routed.is_empty()
             && let Some(device) = overlay::recorded_device()
         {
-            overlay::remove(std::slice::from_ref(&device), &[wanted.pod_cidr])?;
+            overlay::remove(std::slice::from_ref(&device), &wanted.pod_ranges)?;
             log(None, format!("removed {device}, because the pod network has another provider"));
         }
         // Its failure must not keep the rules from being right.
-        let bridge = self.bridge.ensure(wanted, address, &pods, changed.links, &|it| log(Some(Repair::Network), it));
+        let bridge = self.bridge.ensure(wanted, addresses, pods, changed.links, was_in_place, log);
 
+        let has_ipv4_table = tables[0].is_some();
         let mut opened = Vec::new();
-        if changed.rules || self.checked.as_ref().is_none_or(|(_, checked)| *checked != table) {
+        if changed.rules || self.checked.as_ref().is_none_or(|(_, checked)| *checked != tables) {
             // Read first, so that a change during the check is seen by the next.
-            let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
-            if now.is_none() || now != self.checked {
-                let chains = binaries::run("nft", &["list", "chains"])?;
-                self.ensure_table(table, &chains, was_in_place, log)?;
-                opened = open_forward_chains(&chains, wanted.routed_range())?;
-                self.checked = now;
+            let generation = netlink::ruleset_generation();
+            let now = (generation, tables);
+            if generation.is_none() || self.checked.as_ref() != Some(&now) {
+                let chains = nft::list_chains()?;
+                self.ensure_tables(&now.1, &chains, log)?;
+                opened = open_forward_chains(&chains, &routed)?;
+                self.checked = Some(now);
             }
         }
         // Only now, because the table is what keeps pods from the host's loopback.
-        if wanted.routed_range().is_some()
-            && let Some(change) = switch(LOOPBACK_ROUTING, loopback_routing)?
-        {
+        let has_ipv4_ports = live.ports.iter().any(|port| port.family() == IpFamily::V4);
+        if has_ipv4_table && let Some(change) = switch(LOOPBACK_ROUTING, if has_ipv4_ports { "1" } else { "0" })? {
             log(None, change);
         }
-        opened.extend(open_legacy_forward_chain(wanted.routed_range())?);
+        // A family that the cluster lacks is checked once, for rules from a time when it had it.
+        for family in IpFamily::ALL {
+            if wanted.has_family(family) || self.ensured.as_ref() != Some(wanted) {
+                opened.extend(open_legacy_forward_chain(family, &routed)?);
+            }
+        }
         for change in opened {
             log(repair(Repair::Rules), change);
         }
-        self.ensured = Some(*wanted);
+        self.ensured = Some(wanted.clone());
         bridge
     }
 
-    fn ensure_sysctls(&mut self) -> Result<Vec<String>> {
+    fn ensure_sysctls(&mut self, wanted: &DesiredNetwork) -> Result<Vec<String>> {
         let mut changes = Vec::new();
         if procfs::sysctl(BRIDGE_FILTERING).is_none() && !self.tried_module {
             self.tried_module = true;
@@ -95,44 +143,21 @@ impl PodNetwork {
                 changes.push("loaded the br_netfilter module".into());
             }
         }
-        for key in [FORWARDING, BRIDGE_FILTERING] {
+        for key in wanted.sysctls() {
             changes.extend(switch(key, "1")?);
         }
         Ok(changes)
     }
 
-    fn ensure_table(&mut self, wanted: Option<String>, chains: &str, was_in_place: bool, log: &Log) -> Result<()> {
-        let name = format!("ip {NFT_TABLE}");
-        let list = || binaries::run("nft", &["list", "table", "ip", NFT_TABLE]);
-        let found = ruleset::tables(chains).any(|table| table == name).then(list).transpose()?;
-        let is_as_written = self
-            .written
-            .as_ref()
-            .is_some_and(|(written, listed)| wanted.as_ref() == Some(written) && found.as_ref() == Some(listed));
-        if found == wanted || is_as_written {
-            self.written = wanted.zip(found);
-            return Ok(());
-        }
-        if wanted.is_none() {
+    fn ensure_tables(&mut self, [ipv4, ipv6]: &Tables, chains: &str, log: &Log) -> Result<()> {
+        if ipv4.is_none() && self.ipv4_table.is_among(chains) {
             switch(LOOPBACK_ROUTING, "0")?;
         }
-        apply(&[replace_table(wanted.as_deref())])?;
-        let earlier = self.written.take();
-        let Some(wanted) = wanted else {
-            log(None, format!("removed the nftables table {name}"));
-            return Ok(());
-        };
-        // Another version of `nft` may word the same rules differently, which is no change.
-        let listed = list()?;
-        // A new agent cannot tell a changed table from one that an older evenkeel wrote.
-        let is_damaged = earlier.map_or(found.is_none(), |(_, listed)| found.as_ref() != Some(&listed));
-        if was_in_place && is_damaged {
-            let damage = if found.is_some() { "changed" } else { "deleted" };
-            log(Some(Repair::Rules), format!("wrote the nftables table {name} again, because it was {damage}"));
-        } else if found.as_ref() != Some(&listed) {
-            log(None, format!("wrote the nftables table {name}"));
+        for (table, wanted) in [(&mut self.ipv4_table, ipv4), (&mut self.ipv6_table, ipv6)] {
+            if let Some(change) = table.ensure(wanted.as_deref(), chains)? {
+                log(change.is_repair.then_some(Repair::Rules), change.to_string());
+            }
         }
-        self.written = Some((wanted, listed));
         Ok(())
     }
 }
@@ -146,21 +171,14 @@ fn switch(key: &str, value: &str) -> Result<Option<String>> {
     Ok(Some(format!("set {key} to {value}")))
 }
 
-/// Runs the commands as one transaction.
-pub(crate) fn apply(commands: &[String]) -> Result<()> {
-    if !commands.is_empty() {
-        binaries::feed("nft", &["-f", "-"], &(commands.join("\n") + "\n"))?;
-    }
-    Ok(())
-}
-
-fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String>> {
+fn open_forward_chains(chains: &str, pods: &[IpNet]) -> Result<Vec<String>> {
     let mut changes = Vec::new();
-    for outline in ruleset::parse(chains).into_iter().filter(|chain| chain.forwards_ipv4() && !chain.is_firewallds()) {
+    let may_drop = |chain: &Chain| chain.forwards() && !chain.is_firewallds() && !has_own_reconciler(chain.table_name());
+    for outline in ruleset::parse(chains).into_iter().filter(may_drop) {
         let listing = binaries::run("nft", &["--handle", &format!("list chain {outline}")])?;
         for chain in ruleset::parse(&listing) {
             let commands = open_chain(&chain, unless_left_to_ufw(&listing, pods));
-            apply(&commands)?;
+            nft::apply(&commands)?;
             changes.extend(describe(&commands, "add ", &chain.to_string()));
         }
     }
@@ -168,28 +186,34 @@ fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String
 }
 
 /// Rules at the end of ufw's chain would let through what the operator's rules there do not.
-fn unless_left_to_ufw(chain: &str, pods: Option<Ipv4Net>) -> Option<Ipv4Net> {
-    pods.filter(|_| !(chain.contains("ufw-before-forward") && ufw::forwards_pods()))
+fn unless_left_to_ufw<'a>(chain: &str, pods: &'a [IpNet]) -> &'a [IpNet] {
+    let is_ufws = chain.contains("ufw-before-forward") || chain.contains("ufw6-before-forward");
+    if is_ufws && ufw::forwards_pods() { &[] } else { pods }
 }
 
 /// The binary for legacy iptables, if the kernel has loaded that `table`. Running it any earlier would load it.
-pub(crate) fn legacy_iptables(table: &str) -> Option<&'static str> {
-    let loaded = procfs::text("/proc/net/ip_tables_names").lines().any(|name| name == table);
-    ["iptables-legacy", "iptables"].into_iter().find(|name| loaded && binaries::find(name).is_some())
+pub(crate) fn legacy_iptables(family: IpFamily, table: &str) -> Option<&'static str> {
+    let (tables, candidates) = match family {
+        IpFamily::V4 => ("/proc/net/ip_tables_names", ["iptables-legacy", "iptables"]),
+        IpFamily::V6 => ("/proc/net/ip6_tables_names", ["ip6tables-legacy", "ip6tables"]),
+    };
+    let loaded = procfs::text(tables).lines().any(|name| name == table);
+    candidates.into_iter().find(|name| loaded && binaries::find(name).is_some())
 }
 
-pub(crate) fn open_legacy_forward_chain(pods: Option<Ipv4Net>) -> Result<Option<String>> {
-    let Some(iptables) = legacy_iptables("filter") else { return Ok(None) };
-    // If `iptables` is the nftables front end, its rules have been handled already.
-    if iptables == "iptables" && binaries::run(iptables, &["--version"])?.contains("nf_tables") {
+/// Of `pods`, only the range of this family counts.
+pub(crate) fn open_legacy_forward_chain(family: IpFamily, pods: &[IpNet]) -> Result<Option<String>> {
+    let Some(iptables) = legacy_iptables(family, "filter") else { return Ok(None) };
+    // If it is the nftables front end, its rules have been handled already.
+    if !iptables.ends_with("-legacy") && binaries::run(iptables, &["--version"])?.contains("nf_tables") {
         return Ok(None);
     }
     let listing = binaries::run(iptables, &["-w", "-S", "FORWARD"])?;
-    let commands = open_legacy_chain(&listing, unless_left_to_ufw(&listing, pods));
+    let commands = open_legacy_chain(&listing, family.first_range(unless_left_to_ufw(&listing, pods)));
     for command in &commands {
         binaries::run(iptables, &["-w"].into_iter().chain(command.split(' ')).collect::<Vec<_>>())?;
     }
-    Ok(describe(&commands, "-A ", "FORWARD of legacy iptables"))
+    Ok(describe(&commands, "-A ", &format!("FORWARD of legacy {}", iptables.trim_end_matches("-legacy"))))
 }
 
 fn describe(commands: &[String], addition: &str, chain: &str) -> Option<String> {

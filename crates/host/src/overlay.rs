@@ -1,24 +1,28 @@
 //! Keeps this node's VXLAN device and routes in place, and removes them.
 
-use std::{fs::OpenOptions, io::Write, net::Ipv4Addr, os::unix::fs::OpenOptionsExt, path::Path, sync::Mutex};
+use std::{fs::OpenOptions, io::Write, net::IpAddr, os::unix::fs::OpenOptionsExt, path::Path, sync::Mutex};
 
 use anyhow::{Context, Result, anyhow};
+use evenkeel_config::IpFamily;
 use evenkeel_plan::{
     host::facts::Interface,
     network::{
+        guard,
         overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_DIRECTORY, device_name},
         peer_changes::PeerChange,
         peers::Peer,
         tunnels::{
-            ObservedOverlay, OverlayStep, device_is_configured, is_our_direct_route, next_steps, peer_change_steps,
+            ObservedOverlay, OverlayStep, device_is_configured, is_our_direct_route, next_steps, obstacle,
+            peer_change_steps,
         },
     },
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     files::{self, Change},
+    forwarding::switch_link,
     netlink::{self, vxlan},
 };
 
@@ -44,16 +48,23 @@ struct Record {
 /// This node's end, as it was last seen.
 #[derive(Clone, Debug)]
 pub struct End {
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub device: u32,
     pub underlay: u32,
     links: Vec<Interface>,
 }
 
+impl End {
+    /// As the Node announces them.
+    pub fn underlay_macs(&self) -> String {
+        guard::nodes::underlay_macs(self.underlay, &self.links)
+    }
+}
+
 /// A device that is right, and so can be announced.
 pub struct Ensured {
     pub end: End,
-    /// The first failure with a peer or a file.
+    /// The first failure with a peer or a file, or else what still keeps pods apart.
     pub rest: Result<()>,
 }
 
@@ -75,7 +86,15 @@ pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, report: &dyn Fn(Strin
     let device = device_name(&overlay.vxlan);
     let earlier = recorded();
     if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.device != device) {
-        remove_locked(std::slice::from_ref(&earlier.device), &[overlay.pods])?;
+        remove_locked(std::slice::from_ref(&earlier.device), &overlay.pods)?;
+    }
+    if overlay.secondary_subnet.is_none() {
+        // After a family was rolled back, only the record shows which of its direct routes are ours.
+        let peers = earlier.iter().flat_map(|earlier| earlier.peers.iter().flatten());
+        let subnets: Vec<_> = peers.filter_map(|peer| peer.secondary_subnet).collect();
+        if !subnets.is_empty() {
+            remove_direct_routes(&subnets, &netlink::interfaces()?)?;
+        }
     }
     let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
     // A full /run must not keep the routes from being right.
@@ -128,6 +147,10 @@ fn converge(
         let links = netlink::interfaces()?;
         let own = links.iter().find(|link| link.name == *device);
         let index = own.map(|own| own.index);
+        // A host may have IPv6 turned off for new links.
+        if overlay.subnet_in(IpFamily::V6).is_some() {
+            switch_link(IpFamily::V6, device, "disable_ipv6", "0")?;
+        }
         let entries = own.map(vxlan::entries).transpose();
         let entries = entries.context("cannot list the neighbours")?.unwrap_or_default();
         let seen = ObservedOverlay { routes: netlink::routes(&links)?, links, entries };
@@ -141,7 +164,9 @@ fn converge(
                 End { address: underlay.address, device, underlay: underlay.link.index, links: seen.links.clone() };
             let subnet_env = overlay.subnet_env(underlay);
             if steps.is_empty() {
-                return Ok((Ensured { end, rest: Ok(()) }, subnet_env));
+                let obstacle = obstacle(overlay, underlay, peers.as_deref().unwrap_or_default(), &seen.routes);
+                let rest = obstacle.map_or(Ok(()), |why| Err(anyhow!(why)));
+                return Ok((Ensured { end, rest }, subnet_env));
             }
             reached = Some((end, subnet_env));
         }
@@ -181,17 +206,22 @@ pub fn recorded_device() -> Option<String> {
 }
 
 /// Removes these devices, the direct routes into these ranges and `subnet.env`.
-pub fn remove(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
+pub fn remove(devices: &[String], pod_ranges: &[IpNet]) -> Result<()> {
     let _lock = LOCK.lock();
     remove_locked(devices, pod_ranges)
 }
 
-fn remove_locked(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
-    let links = netlink::interfaces()?;
-    for route in netlink::routes(&links)?.into_iter().filter(|route| is_our_direct_route(route, pod_ranges)) {
+fn remove_direct_routes(ranges: &[IpNet], links: &[Interface]) -> Result<()> {
+    for route in netlink::routes(links)?.into_iter().filter(|route| is_our_direct_route(route, ranges)) {
         let step = OverlayStep::DeleteRoute(route);
-        vxlan::apply(&step, "", &links).with_context(|| format!("cannot {step}"))?;
+        vxlan::apply(&step, "", links).with_context(|| format!("cannot {step}"))?;
     }
+    Ok(())
+}
+
+fn remove_locked(devices: &[String], pod_ranges: &[IpNet]) -> Result<()> {
+    let links = netlink::interfaces()?;
+    remove_direct_routes(pod_ranges, &links)?;
     for link in &links {
         if link.tunnel.is_some() && devices.contains(&link.name) {
             netlink::delete_link(link)?;

@@ -3,21 +3,26 @@
 pub mod cni_config;
 pub mod dns_relay;
 pub mod firewall;
+pub mod guard;
 pub mod overlay;
+pub mod policy;
 pub mod probe;
 pub mod routing;
 
-use std::{future::pending, net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{future::pending, net::IpAddr, sync::Arc, time::Duration};
 
 use evenkeel_api::{assets::AssetSet, layout::Layout, node_state::NodeState};
 use evenkeel_host::{
-    cni,
+    attachments, claims, cni,
     netlink::events::{BridgeEvents, RuleEvents},
     network::{Changed, PodNetwork},
 };
-use evenkeel_plan::{network::DesiredNetwork, node::repairs::Repair};
-use ipnet::Ipv4Net;
-use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
+use evenkeel_plan::{
+    network::{DesiredNetwork, node_subnets, ranges::Ranges},
+    node::repairs::Repair,
+};
+use ipnet::IpNet;
+use tokio::{sync::Mutex, task::spawn_blocking};
 use tracing::info;
 
 use crate::{
@@ -25,12 +30,11 @@ use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-const HOST_PORT_POLL_INTERVAL: Duration = Duration::from_millis(200);
-
 #[derive(Clone, PartialEq)]
 pub struct Input {
     wanted: DesiredNetwork,
-    address: Ipv4Addr,
+    ranges: Ranges,
+    addresses: Vec<IpAddr>,
     assets: AssetSet,
     /// No portmap forwards a new pod's host ports, so they cannot wait for the next run.
     forwards_host_ports: bool,
@@ -42,11 +46,17 @@ impl Input {
         let wanted = DesiredNetwork {
             provider: network.provider,
             vxlan: network.vxlan,
-            pod_cidr: applied.ranges.pods,
-            node_subnet: node.pod_subnet,
+            pod_ranges: applied.ranges.pod_ranges(),
+            node_subnets: node_subnets(&applied.ranges, &node.pod_subnets()),
         };
-        let forwards_host_ports = wanted.routed_range().is_some() && !applied.platform.iptables;
-        Self { wanted, address: node.identity.address, assets: applied.assets.clone(), forwards_host_ports }
+        let forwards_host_ports = !wanted.routed_ranges().is_empty() && !applied.platform.iptables;
+        Self {
+            wanted,
+            ranges: applied.ranges.clone(),
+            addresses: node.identity.addresses(),
+            assets: applied.assets.clone(),
+            forwards_host_ports,
+        }
     }
 }
 
@@ -64,8 +74,9 @@ struct Watch {
     rules: RuleEvents,
     links: BridgeEvents,
     changed: Changed,
-    subnet: Ipv4Net,
-    forwards_host_ports: bool,
+    subnets: Vec<IpNet>,
+    /// Present while we alone forward host ports.
+    pods: Option<attachments::Changes>,
 }
 
 impl Network {
@@ -92,32 +103,41 @@ impl Reconciler for Network {
     async fn run(&mut self, input: &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
         let mut network = self.network.clone().lock_owned().await;
         let layout = self.layout.clone();
-        let Input { wanted, address, assets, forwards_host_ports } = input.clone();
-        let (events, changed) = match self.watch.take() {
-            Some(Watch { rules, links, changed, .. }) => (Some((rules, links)), changed),
+        let Input { wanted, ranges, addresses, assets, forwards_host_ports } = input.clone();
+        let (events, pods, changed) = match self.watch.take() {
+            Some(Watch { rules, links, changed, pods, .. }) => (Some((rules, links)), pods, changed),
             // Without events, all is checked periodically.
             None => {
-                (RuleEvents::subscribe().ok().zip(BridgeEvents::subscribe().ok()), Changed { rules: true, links: true })
+                let events = RuleEvents::subscribe().ok().zip(BridgeEvents::subscribe().ok());
+                (events, None, Changed { rules: true, links: true })
             }
         };
+        let mut pods = forwards_host_ports.then(|| pods.unwrap_or_default());
+        if let Some(pods) = &mut pods {
+            pods.arm();
+        }
         let plugin_repair = (self.installed.take().as_ref() == Some(&assets)).then_some(Repair::File);
         let ensure = move || {
             for change in cni::ensure_plugins(&layout, &assets)? {
                 log(plugin_repair, change);
             }
-            network.ensure(&wanted, address, changed, &log)?;
+            // First, so that `reset` knows the settings as they were before a new family changed them.
+            claims::add_ranges(&layout, &ranges)?;
+            network.ensure(&wanted, &addresses, changed, &log)?;
             anyhow::Ok(assets)
         };
         self.installed = Some(spawn_blocking(ensure).await??);
-        if let (Some((rules, links)), Some(_)) = (events, wanted.routed_range()) {
+        if let Some((rules, links)) = events
+            && !input.wanted.routed_ranges().is_empty()
+        {
             let changed = Changed { rules: false, links: false };
-            self.watch = Some(Watch { rules, links, changed, subnet: wanted.node_subnet, forwards_host_ports });
+            self.watch = Some(Watch { rules, links, changed, subnets: input.wanted.node_subnets.clone(), pods });
         }
         Ok(())
     }
 
     async fn nudged(&mut self) {
-        let Some(Watch { rules, links, changed, subnet, forwards_host_ports }) = &mut self.watch else {
+        let Some(Watch { rules, links, changed, subnets, pods }) = &mut self.watch else {
             return pending().await;
         };
         let rules_changed = async {
@@ -126,20 +146,20 @@ impl Reconciler for Network {
             rules.settle().await;
         };
         let links_changed = async {
-            links.first_change(*subnet).await;
+            links.first_change(subnets).await;
             changed.links = true;
             links.settle().await;
         };
         let host_ports_changed = async {
-            sleep(HOST_PORT_POLL_INTERVAL).await;
-            while !self.network.lock().await.attachments.is_stale() {
-                sleep(HOST_PORT_POLL_INTERVAL).await;
+            match pods {
+                Some(pods) => pods.next().await,
+                None => pending().await,
             }
         };
         tokio::select! {
             () = rules_changed => {}
             () = links_changed => {}
-            () = host_ports_changed, if *forwards_host_ports => {}
+            () = host_ports_changed => {}
         }
     }
 }

@@ -48,8 +48,7 @@ impl Input {
     /// Absent with `provider: none`.
     pub fn of(node: &NodeState, applied: &Applied) -> Option<Self> {
         let Applied { generation, ranges, .. } = applied;
-        let overlay =
-            network::overlay::Overlay::of(generation, ranges, &node.id, node.identity.address, node.pod_subnet)?;
+        let overlay = network::overlay::Overlay::of(generation, ranges, node)?;
         Some(Self { name: node.identity.name.clone(), overlay })
     }
 }
@@ -101,7 +100,7 @@ impl Overlay {
         loop {
             let kernel_changed = async {
                 match &self.applied {
-                    Some(applied) => kernel.changed(&applied.end, applied.input.overlay.pods).await,
+                    Some(applied) => kernel.changed(&applied.end, &applied.input.overlay.pods).await,
                     None => pending().await,
                 }
             };
@@ -133,7 +132,7 @@ impl Overlay {
                 });
                 // The resync meets a failure again, and reports it.
                 let Ok(Ok(change)) = written.await else { return };
-                if !kernel.only_echo(&change, &applied.end, overlay.pods) {
+                if !kernel.only_echo(&change, &applied.end, &overlay.pods) {
                     return;
                 }
             }
@@ -142,7 +141,7 @@ impl Overlay {
 
     /// Annotates this node's Node with its end of the overlay, unless it has that.
     async fn announce(&mut self, input: &Input, own: &Announcement, end: &End) -> Result<()> {
-        let Some(patch) = own.patch(&input.overlay, end.address) else { return Ok(()) };
+        let Some(patch) = own.patch_with_macs(&input.overlay, end.address, &end.underlay_macs()) else { return Ok(()) };
         let nodes = kube_api::nodes(&self.clients.get()?.as_node);
         let answer = timeout(PATCH_TIMEOUT, patch_as::<Object>(&nodes, &input.name, patch)).await;
         let node = answer.context("cannot annotate the Node")?.failed_to("annotate the Node")?;

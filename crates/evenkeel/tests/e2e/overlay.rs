@@ -1,8 +1,8 @@
 //! Pods on different hosts reach each other, in flannel's format, whatever is done to the hosts.
 
-use std::net::TcpListener;
+use std::net::{IpAddr, SocketAddr, TcpListener};
 
-use evenkeel_lab::{Init, Spec};
+use evenkeel_lab::{Families, Init, Spec};
 use serde_json::{Value, json};
 
 use crate::{
@@ -10,13 +10,15 @@ use crate::{
     fixtures::{BUSYBOX, pod},
     harness::{Node, TOOLS, expect},
     pod_network::{HOST_PORT, source_seen_by},
+    pod_network_ipv6::advertise_router,
     scenario::scenarios,
     wait::recovers,
 };
 
-/// The shared cluster's. Its underlay has an MTU of 1400.
+/// The shared cluster's. It is dual-stack, and its underlay has an MTU of 1400.
 pub const CONFIG: &str = r#"network:
-  flannel: {"Network": "10.1.0.0/16", "Backend": {"Type": "vxlan"}}
+  serviceCIDRs: [10.96.0.0/12, "fd00:96::/112"]
+  flannel: {"Network": "10.1.0.0/16", "EnableIPv6": true, "IPv6Network": "fd00:244::/56", "Backend": {"Type": "vxlan"}}
 "#;
 
 const ANNOTATION: &str = "flannel.alpha.coreos.com";
@@ -24,16 +26,19 @@ const ANNOTATION: &str = "flannel.alpha.coreos.com";
 const LIST_OVERLAY: &str =
     "{ ip -brief link show flannel.1; ip -4 -brief address show flannel.1; cat /sys/class/net/flannel.1/mtu
     ip route show dev flannel.1; ip -4 neighbour show dev flannel.1; bridge fdb show dev flannel.1
-    cat /run/flannel/subnet.env; nft list table ip evenkeel; } | sort";
+    ip -6 -brief address show flannel.1 scope global; ip -6 route show dev flannel.1 root fd00:244::/56
+    ip -6 neighbour show dev flannel.1 nud permanent
+    cat /run/flannel/subnet.env; nft list table ip evenkeel; nft list table ip6 evenkeel; } | sort";
 
 /// A pod on each of some nodes, behind the Service `mesh`. Each serves its name and a large file, also on a host port.
-struct Mesh<'a> {
+pub struct Mesh<'a> {
     admin: &'a Node,
-    pods: Vec<(&'a Node, String)>,
+    /// Each pod's addresses, in the order of the nodes.
+    pods: Vec<Vec<IpAddr>>,
 }
 
 impl<'a> Mesh<'a> {
-    fn start(admin: &'a Node, nodes: &[&'a Node]) -> Self {
+    pub fn start(admin: &'a Node, nodes: &[&'a Node]) -> Self {
         let script = "hostname > /tmp/index.html; busybox seq 20000 > /tmp/large; exec httpd -f -p 8080 -h /tmp";
         let pods = nodes.iter().map(|node| {
             let mut pod = pod(&format!("mesh-{}", node.name()), BUSYBOX, script);
@@ -51,29 +56,32 @@ impl<'a> Mesh<'a> {
         let items: Vec<_> = pods.chain([service]).collect();
         admin.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
         admin.until("evenkeel kubectl wait pods -l app=mesh --for condition=Ready --timeout 20s");
-        let address =
-            |node: &Node| admin.kubectl(&format!("get pod mesh-{} -o jsonpath={{.status.podIP}}", node.name()));
-        Self { admin, pods: nodes.iter().map(|node| (*node, address(node))).collect() }
+        let addresses = |node: &Node| {
+            let listed = admin.kubectl(&format!("get pod mesh-{} -o 'jsonpath={{.status.podIPs[*].ip}}'", node.name()));
+            listed.split(' ').map(|address| address.parse::<IpAddr>().unwrap()).collect()
+        };
+        Self { admin, pods: nodes.iter().map(|node| addresses(node)).collect() }
     }
 
     /// Waits until a script succeeds in the pod on `node`.
     #[track_caller]
-    fn within(&self, node: &Node, script: &str) -> String {
+    pub fn within(&self, node: &Node, script: &str) -> String {
         self.admin.recovers(&format!("evenkeel kubectl exec mesh-{} -- sh -ec '{script}'", node.name()))
     }
 
-    /// With packets as large as the pod's MTU, which must be `mtu`.
+    /// In each family, with packets as large as the pod's MTU, which must be `mtu`.
     #[track_caller]
-    fn reaches_all_from(&self, node: &Node, mtu: u16) {
-        let addresses = self.pods.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(" ");
-        let payload = mtu - 28;
-        let script = format!(
-            "cat /sys/class/net/eth0/mtu
-            for peer in {addresses}; do
-                busybox ping -c 1 -W 2 -s {payload} $peer > /dev/null
-                busybox timeout 10 wget -qO- http://$peer:8080/large | busybox cmp - /tmp/large
-            done"
-        );
+    pub fn reaches_all_from(&self, node: &Node, mtu: u16) {
+        let mut script = "cat /sys/class/net/eth0/mtu".to_owned();
+        for peer in self.pods.iter().flatten() {
+            let payload = mtu - if peer.is_ipv4() { 28 } else { 48 };
+            let server = SocketAddr::new(*peer, 8080);
+            script += &format!(
+                "
+                busybox ping -c 1 -W 2 -s {payload} {peer} > /dev/null
+                busybox timeout 10 wget -qO- \"http://{server}/large\" | busybox cmp - /tmp/large"
+            );
+        }
         assert_eq!(self.within(node, &script), mtu.to_string());
     }
 }
@@ -87,12 +95,13 @@ impl Drop for Mesh<'_> {
 /// The counts of IP fragments that the hosts have made.
 fn fragments(nodes: &[&Node]) -> Vec<String> {
     let column = "awk '/^Ip:/ { if (at) print $at; else for (i = 1; i <= NF; i++) if ($i == \"FragCreates\") at = i }'";
-    nodes.iter().map(|node| node.sh(&format!("{column} /proc/net/snmp"))).collect()
+    nodes.iter().map(|node| node.sh(&format!("{column} /proc/net/snmp; grep Ip6FragCreates /proc/net/snmp6"))).collect()
 }
 
 pub fn pods_reach_each_other_across_hosts(cluster: &Cluster) {
     let nodes = cluster.members();
     let mesh = Mesh::start(cluster.admin(), &nodes);
+    assert!(mesh.pods.iter().all(|addresses| addresses.len() == 2), "{:?}", mesh.pods);
     let before = fragments(&nodes);
     for (index, node) in nodes.iter().enumerate() {
         mesh.reaches_all_from(node, 1350);
@@ -100,22 +109,30 @@ pub fn pods_reach_each_other_across_hosts(cluster: &Cluster) {
         let another = format!("busybox timeout 5 wget -qO- http://mesh | busybox grep -vx {own}");
         assert!(mesh.within(node, &another).starts_with("mesh-n"));
 
-        let (_, next) = &mesh.pods[(index + 1) % nodes.len()];
-        node.until(&format!("curl -sSf --max-time 5 http://{next}:8080/"));
-        let host_port = format!("curl -sSf --max-time 5 http://{}:{HOST_PORT}/", node.host.address());
-        assert_eq!(cluster.outside().until(&host_port), own);
+        for next in &mesh.pods[(index + 1) % nodes.len()] {
+            node.until(&curl(*next, 8080));
+        }
+        for address in node.host.addresses() {
+            assert_eq!(cluster.outside().until(&curl(address, HOST_PORT)), own);
+        }
     }
     assert_eq!(fragments(&nodes), before, "full-size packets must fit the underlay");
 
     let last = nodes[nodes.len() - 1];
     let outside = &cluster.outside().host;
-    let listener = outside.on_network(|| TcpListener::bind((outside.address(), 0))).unwrap().unwrap();
-    assert_eq!(source_seen_by(&listener, mesh.admin, &format!("mesh-{}", last.name())), last.host.address());
+    for (far, own) in outside.addresses().into_iter().zip(last.host.addresses()) {
+        let listener = outside.on_network(|| TcpListener::bind((far, 0))).unwrap().unwrap();
+        assert_eq!(source_seen_by(&listener, mesh.admin, &format!("mesh-{}", last.name())), own);
+    }
 
-    last.sh("iptables-nft -P FORWARD DROP");
+    last.sh("iptables-nft -P FORWARD DROP; ip6tables-nft -P FORWARD DROP");
     mesh.reaches_all_from(last, 1350);
     mesh.reaches_all_from(nodes[0], 1350);
-    last.sh("iptables-nft -P FORWARD ACCEPT");
+    last.sh("iptables-nft -P FORWARD ACCEPT; ip6tables-nft -P FORWARD ACCEPT");
+}
+
+pub fn curl(address: IpAddr, port: u16) -> String {
+    format!("curl -gsSf --max-time 5 'http://{}/'", SocketAddr::new(address, port))
 }
 
 fn node_object(admin: &Node, node: &Node) -> Value {
@@ -131,6 +148,11 @@ fn gateway(node: &Node) -> String {
     node.sh("sed -n 's|^FLANNEL_SUBNET=\\(.*\\)\\.1/24$|\\1.0|p' /run/flannel/subnet.env")
 }
 
+/// The same for IPv6, which ends with `::`.
+fn ipv6_network(node: &Node) -> String {
+    node.sh("sed -n 's|^FLANNEL_IPV6_SUBNET=\\(.*\\)1/64$|\\1|p' /run/flannel/subnet.env")
+}
+
 pub fn the_overlay_is_in_flannels_format(cluster: &Cluster) {
     let admin = cluster.admin();
     let nodes = cluster.members();
@@ -139,7 +161,8 @@ pub fn the_overlay_is_in_flannels_format(cluster: &Cluster) {
         let mac = mac(node);
         let gateway = gateway(node);
         let address = node.host.address();
-        assert_eq!(object["spec"]["podCIDR"], format!("{gateway}/24"));
+        let ipv6 = ipv6_network(node);
+        assert_eq!(object["spec"]["podCIDRs"], json!([format!("{gateway}/24"), format!("{ipv6}/64")]));
         for (key, value) in [
             ("backend-type", "vxlan".into()),
             ("backend-data", format!(r#"{{"VNI":1,"VtepMAC":"{mac}"}}"#)),
@@ -149,15 +172,18 @@ pub fn the_overlay_is_in_flannels_format(cluster: &Cluster) {
             assert_eq!(object["metadata"]["annotations"][format!("{ANNOTATION}/{key}")], value);
         }
         let subnet = format!("FLANNEL_SUBNET={}1/24", gateway.strip_suffix('0').unwrap());
+        let of_ipv6 = format!("FLANNEL_IPV6_NETWORK=fd00:244::/56\nFLANNEL_IPV6_SUBNET={ipv6}1/64");
         assert_eq!(
             node.sh("cat /run/flannel/subnet.env"),
-            format!("FLANNEL_NETWORK=10.1.0.0/16\n{subnet}\nFLANNEL_MTU=1350\nFLANNEL_IPMASQ=true")
+            format!("FLANNEL_NETWORK=10.1.0.0/16\n{subnet}\n{of_ipv6}\nFLANNEL_MTU=1350\nFLANNEL_IPMASQ=true")
         );
-        let device = ["mtu 1350", "vxlan id 1 ", "dstport 8472", "nolearning", &format!("inet {gateway}/32")];
+        let addresses = [format!("inet {gateway}/32"), format!("inet6 {ipv6}/128")];
+        let device = ["mtu 1350", "vxlan id 1 ", "dstport 8472", "nolearning", &addresses[0], &addresses[1]];
         expect(node.run("ip -details address show flannel.1"), 0, &device);
         for other in nodes.iter().filter(|other| other.name() != node.name()) {
             other.until(&format!(
                 "ip route | grep '^{gateway}/24 via {gateway} dev flannel.1 onlink'
+                ip -6 route | grep '^{ipv6}/64 via fe80::.* dev flannel.1'
                 ip neighbour | grep '^{gateway} dev flannel.1 lladdr {mac} PERMANENT'
                 bridge fdb | grep '^{mac} dev flannel.1 dst {address} self permanent'"
             ));
@@ -171,9 +197,10 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
     let peer = nodes[0];
     let node = nodes[nodes.len() - 1];
     let gateway = gateway(peer);
+    let ipv6 = ipv6_network(peer);
     let mac = mac(peer);
     // The pods of an earlier scenario may still be going, and their rules with them.
-    node.recovers(&format!("! nft list table ip evenkeel | grep 'dport {HOST_PORT}'"));
+    node.recovers(&format!("! {{ {LIST_OVERLAY}; }} | grep 'dport {HOST_PORT}'"));
     let whole = node.sh(LIST_OVERLAY);
     let await_whole = |what: &str| {
         recovers(what, || match node.run(LIST_OVERLAY).stdout {
@@ -192,13 +219,17 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
         &format!("bridge fdb delete {mac} dev flannel.1"),
         &format!("bridge fdb replace {mac} dev flannel.1 dst {}", cluster.outside().host.address()),
         "ip route add 10.1.200.0/24 dev flannel.1",
+        "ip -6 address flush dev flannel.1 scope global",
+        "ip -6 neighbour flush dev flannel.1 nud permanent",
+        &format!("ip -6 route replace {ipv6}/64 dev eth0"),
         "nft delete table ip evenkeel",
+        "nft delete table ip6 evenkeel",
         "rm -r /run/flannel; ip link delete flannel.1",
     ] {
         node.sh(damage);
         await_whole(damage);
     }
-    node.recovers(&format!("{TOOLS}/busybox ping -c 1 -W 2 {gateway}"));
+    node.recovers(&format!("{TOOLS}/busybox ping -c 1 -W 2 {gateway}; {TOOLS}/busybox ping -c 1 -W 2 {ipv6}"));
 
     admin.kubectl(&format!("annotate node {} {ANNOTATION}/public-ip-", node.name()));
     let public_ip = format!("{ANNOTATION}/public-ip: {}$", node.host.address());
@@ -227,20 +258,35 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
     await_whole("the departed Nodes' entries to go");
 }
 
-/// The second host has no `iptables`.
+/// It is dual-stack. The second host has no `iptables`, and has heard from its router before it joins.
 #[test]
 fn hosts_on_one_segment_need_no_tunnel() {
-    let config = "network: {vxlan: {vni: 7, port: 4789, directRouting: true}}";
-    let cluster = Cluster::create(Spec { hosts: 2, init: Init::Systemd, ..Spec::default() }, config);
+    let ranges = Families::Dual.network_settings();
+    let config = format!("network: {{{ranges}, vxlan: {{vni: 7, port: 4789, directRouting: true}}}}");
+    let spec = Spec { hosts: 2, init: Init::Systemd, families: Families::Dual, ..Spec::default() };
+    let cluster = Cluster::create(spec, &config);
     let second = cluster.node(2);
+    advertise_router(second);
+    second.until(ADVERTISED_ROUTE);
     second.sh("mount --bind /dev/null $(realpath $(command -v iptables))");
     second.join(&cluster.token(""));
     scenarios!(
         cluster,
+        hosts_that_forward_still_follow_their_router,
         pods_are_routed_directly,
         host_ports_answer_on_loopback_without_iptables,
         long(routes_are_repaired_while_the_api_is_away)
     );
+}
+
+const ADVERTISED_ROUTE: &str = "ip -6 route show default proto ra | grep eth0";
+
+/// The first host was forwarding already when the advertisement came.
+fn hosts_that_forward_still_follow_their_router(cluster: &Cluster) {
+    for node in [cluster.node(1), cluster.node(2)] {
+        node.sh(ADVERTISED_ROUTE);
+        assert_eq!(node.sh("cd /proc/sys/net/ipv6/conf; cat all/forwarding cni0/accept_ra"), "1\n0");
+    }
 }
 
 fn pods_are_routed_directly(cluster: &Cluster) {
@@ -251,13 +297,17 @@ fn pods_are_routed_directly(cluster: &Cluster) {
         mesh.reaches_all_from(node, 1450);
         let route = node.sh(&format!("ip route show {}/24", gateway(peer)));
         assert!(route.contains(&format!("via {} dev eth0", peer.host.address())), "{route}");
+        let route = node.sh(&format!("ip -6 route show {}/64", ipv6_network(peer)));
+        assert!(route.contains(&format!("via {} dev eth0", peer.host.ipv6_address())), "{route}");
         expect(node.run("ip -details link show flannel.7"), 0, &["vxlan id 7 ", "dstport 4789", "mtu 1450"]);
     }
 
-    let host_port = format!("http://{}:{HOST_PORT}/", second.host.address());
-    for node in [first, second] {
-        assert_eq!(node.until(&format!("curl -sSf --max-time 5 {host_port}")), "mesh-n2");
-        assert_eq!(mesh.within(node, &format!("busybox timeout 5 wget -qO- {host_port}")), "mesh-n2");
+    for address in second.host.addresses() {
+        let fetch = format!("busybox timeout 5 wget -qO- \"http://{}/\"", SocketAddr::new(address, HOST_PORT));
+        for node in [first, second] {
+            assert_eq!(node.until(&curl(address, HOST_PORT)), "mesh-n2");
+            assert_eq!(mesh.within(node, &fetch), "mesh-n2");
+        }
     }
     let forwarded = format!("nft list table ip evenkeel | grep 'dport {HOST_PORT}'");
     second.sh(&forwarded);
@@ -321,4 +371,6 @@ fn routes_are_repaired_while_the_api_is_away(cluster: &Cluster) {
 
     second.sh("evenkeel reset --yes");
     assert_eq!(second.sh("ip route show root 10.244.0.0/16; ip link show type vxlan; find /run -name 'flannel*'"), "");
+    assert_eq!(second.sh("ip -6 route show root fd00:244::/56"), "");
+    assert_eq!(second.sh("cd /proc/sys/net/ipv6/conf; cat all/forwarding eth0/accept_ra"), "0\n1");
 }

@@ -11,20 +11,17 @@ use evenkeel_plan::{
         tunnels::OverlayStep,
     },
 };
-use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL},
     packet_route::{
         RouteNetlinkMessage as Message,
-        link::{InfoBridgePort, InfoKind, InfoPortData, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+        link::{InfoBridgePort, InfoKind, InfoPortData, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo},
     },
-    sys::{Socket, protocols::NETLINK_ROUTE},
 };
-use rustix::{io::Errno, net::netdevice::name_to_index};
 
-use super::{interfaces_of, list_links, request, routes, vxlan};
+use super::{indexed, interfaces_of, list_links, named, request, routes, up, vxlan};
 
-pub fn observe(subnet: Ipv4Net) -> Result<ObservedBridge> {
+pub fn observe() -> Result<ObservedBridge> {
     let messages = list_links()?;
     let mut observed = ObservedBridge::default();
     for message in &messages {
@@ -37,9 +34,8 @@ pub fn observe(subnet: Ipv4Net) -> Result<ObservedBridge> {
         }
     }
     observed.links = interfaces_of(messages)?;
-    let routes = routes(&observed.links)?;
-    observed.has_route =
-        routes.iter().any(|route| route.destination == subnet.trunc() && route.interface.as_deref() == Some(BRIDGE));
+    let to_bridge = routes(&observed.links)?.into_iter().filter(|route| route.interface.as_deref() == Some(BRIDGE));
+    observed.routes = to_bridge.map(|route| route.destination).collect();
     Ok(observed)
 }
 
@@ -51,26 +47,19 @@ fn is_hairpin(attribute: &LinkAttribute) -> bool {
     })
 }
 
-/// A listing can lack a link that exists, so the kernel is asked for this one.
-pub fn is_absent(name: &str) -> bool {
-    Socket::new(NETLINK_ROUTE).is_ok_and(|socket| name_to_index(&socket, name) == Err(Errno::NODEV))
-}
-
 pub fn apply(step: &BridgeStep, observed: &ObservedBridge) -> io::Result<()> {
     let bridge = observed.bridge().map_or(0, |bridge| bridge.index);
     let change_address = |step| vxlan::apply(&step, BRIDGE, &observed.links);
     match *step {
         BridgeStep::Create(mac) => {
             let kind = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)]);
-            let mut attributes = vec![LinkAttribute::IfName(BRIDGE.into()), kind];
-            attributes.extend(mac.map(|mac| LinkAttribute::Address(mac.0.into())));
-            let mut link = LinkMessage::default();
-            link.attributes = attributes;
+            let link = named(BRIDGE, [kind].into_iter().chain(mac.map(|mac| LinkAttribute::Address(mac.0.into()))));
             request(Message::NewLink(link), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop)
         }
         BridgeStep::SetUp => set_up(bridge, Vec::new()),
         BridgeStep::SetMtu(mtu) => set_up(bridge, vec![LinkAttribute::Mtu(mtu)]),
         BridgeStep::AddAddress(gateway) => change_address(OverlayStep::AddAddress(gateway)),
+        BridgeStep::DeleteAddress(stray) => change_address(OverlayStep::DeleteAddress(stray)),
         BridgeStep::RestoreRoute(gateway) => {
             change_address(OverlayStep::DeleteAddress(gateway))?;
             change_address(OverlayStep::AddAddress(gateway))
@@ -84,16 +73,11 @@ pub fn apply(step: &BridgeStep, observed: &ObservedBridge) -> io::Result<()> {
     }
 }
 
-/// The kernel then drops the link's neighbour entries, and with `arp_notify` it sends a gratuitous ARP.
+/// The kernel then drops the link's neighbour entries, and with `arp_notify` and `ndisc_notify` it announces its addresses.
 pub fn set_same_mac(link: &Interface) -> io::Result<()> {
     set_up(link.index, Vec::from_iter(link.mac.map(|mac| LinkAttribute::Address(mac.0.into()))))
 }
 
 fn set_up(index: u32, attributes: Vec<LinkAttribute>) -> io::Result<()> {
-    let mut link = LinkMessage::default();
-    link.header.index = index;
-    link.header.flags = LinkFlags::Up;
-    link.header.change_mask = LinkFlags::Up;
-    link.attributes = attributes;
-    request(Message::NewLink(link), NLM_F_ACK).map(drop)
+    request(Message::NewLink(up(indexed(index, attributes))), NLM_F_ACK).map(drop)
 }

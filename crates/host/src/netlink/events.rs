@@ -1,19 +1,19 @@
 //! Subscribes to network changes. An event is only a reason to reconcile again.
 
-use std::{io::ErrorKind, time::Duration};
+use std::{io::ErrorKind, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use evenkeel_plan::{
     components::kube_proxy_repair,
-    network::{peer_changes::PeerChange, peers::Peer},
+    network::{has_own_reconciler, peer_changes::PeerChange, peers::Peer},
 };
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use rtnetlink::{
     packet_core::{NetlinkMessage, NetlinkPayload},
     packet_route::{
         RouteNetlinkMessage as Message,
-        neighbour::{NeighbourAddress, NeighbourAttribute},
-        route::{RouteAddress, RouteAttribute},
+        neighbour::NeighbourAttribute,
+        route::{RouteAddress, RouteAttribute, RouteMessage},
     },
     sys::{
         AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket,
@@ -34,19 +34,68 @@ const RULES_SETTLE: Duration = Duration::from_millis(200);
 /// Longer still, because every pod's start is a burst.
 const BRIDGE_SETTLE: Duration = Duration::from_millis(500);
 
+/// The groups of the links, and of the addresses and routes of both families.
+pub(super) const LINKS_ADDRESSES_AND_ROUTES: i32 = libc::RTMGRP_LINK
+    | libc::RTMGRP_IPV4_IFADDR
+    | libc::RTMGRP_IPV6_IFADDR
+    | libc::RTMGRP_IPV4_ROUTE
+    | libc::RTMGRP_IPV6_ROUTE;
+
+/// A socket on which the kernel announces changes.
+pub(super) struct Subscription(TokioSocket);
+
+impl Subscription {
+    pub fn open(protocol: isize, groups: i32) -> Result<Self> {
+        subscribe(protocol, groups).map(Self)
+    }
+
+    /// Returns at the first message that matters, and at an error, which means that events were lost.
+    pub async fn first(&self, matters: impl Fn(&[u8]) -> bool) {
+        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(&matters)) {}
+    }
+
+    /// Drains the pending events, and returns whether they all pass the test and none was lost.
+    fn drain_all(&self, passes: impl Fn(&[u8]) -> bool) -> bool {
+        loop {
+            match self.0.socket_ref().recv_from_full() {
+                Ok((datagram, _)) if messages(&datagram).all(&passes) => {}
+                Ok(_) => return false,
+                Err(error) => return error.kind() == ErrorKind::WouldBlock,
+            }
+        }
+    }
+
+    /// Drains the pending events, before all is read again.
+    pub fn forget(&self) {
+        self.drain_all(|_| true);
+    }
+
+    /// Lets a burst of events end, and forgets them.
+    pub async fn settle(&self, pause: Duration) {
+        tokio::time::sleep(pause).await;
+        self.forget();
+    }
+}
+
+/// Reads an event of `NETLINK_ROUTE`.
+pub(super) fn route_message(message: &[u8]) -> Option<Message> {
+    match NetlinkMessage::<Message>::deserialize(message).ok()?.payload {
+        NetlinkPayload::InnerMessage(message) => Some(message),
+        _ => None,
+    }
+}
+
 /// Changes to links, addresses, routes and neighbours.
-pub struct Events(TokioSocket);
+pub struct Events(Subscription);
 
 impl Events {
     pub fn subscribe() -> Result<Self> {
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_NEIGH;
-        subscribe(NETLINK_ROUTE, groups).map(Self)
+        Subscription::open(NETLINK_ROUTE, LINKS_ADDRESSES_AND_ROUTES | libc::RTMGRP_NEIGH).map(Self)
     }
 
-    /// Waits for a change to the overlay's device, to the underlay's link, or to a route into the pod range.
-    pub async fn changed(&self, end: &End, pods: Ipv4Net) {
-        // An error means that events were lost.
-        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| overlay_event(&datagram, end, pods).is_none()) {}
+    /// Waits for a change to the overlay's device, to the underlay's link, or to a route into a pod range.
+    pub async fn changed(&self, end: &End, pods: &[IpNet]) {
+        self.0.first(|message| overlay_event(message, end, pods).is_some()).await;
     }
 
     pub async fn settle() {
@@ -54,93 +103,92 @@ impl Events {
     }
 
     /// Drains the pending events, and returns whether `peer_change` itself caused all that concern the overlay.
-    pub fn only_echo(&self, peer_change: &PeerChange, end: &End, pods: Ipv4Net) -> bool {
+    pub fn only_echo(&self, peer_change: &PeerChange, end: &End, pods: &[IpNet]) -> bool {
         let is_echo = |message| peer_change.peers().any(|peer| is_about(&message, peer));
-        loop {
-            match self.0.socket_ref().recv_from_full() {
-                Ok((datagram, _)) if overlay_event(&datagram, end, pods).is_none_or(is_echo) => {}
-                Ok(_) => return false,
-                Err(error) => return error.kind() == ErrorKind::WouldBlock,
-            }
-        }
+        self.0.drain_all(|message| overlay_event(message, end, pods).is_none_or(is_echo))
     }
 
     /// Drains the pending events, before a full reconciliation.
     pub fn forget(&self) {
-        while self.0.socket_ref().recv_from_full().is_ok() {}
+        self.0.forget();
     }
 }
 
 /// The event, if it concerns the overlay.
-fn overlay_event(datagram: &[u8], end: &End, pods: Ipv4Net) -> Option<Message> {
-    let NetlinkPayload::InnerMessage(message) = NetlinkMessage::<Message>::deserialize(datagram).ok()?.payload else {
-        return None;
-    };
+fn overlay_event(message: &[u8], end: &End, pods: &[IpNet]) -> Option<Message> {
+    let message = route_message(message)?;
     let links = [end.device, end.underlay];
     let matters = match &message {
         Message::NewLink(link) | Message::DelLink(link) => links.contains(&link.header.index),
         Message::NewAddress(own) | Message::DelAddress(own) => links.contains(&own.header.index),
         Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => entry.header.ifindex == end.device,
-        Message::NewRoute(route) | Message::DelRoute(route) => route.attributes.iter().any(
-            |attribute| matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet(to)) if pods.contains(to)),
-        ),
+        Message::NewRoute(route) | Message::DelRoute(route) => {
+            destination(route).is_some_and(|to| pods.iter().any(|range| range.contains(&to)))
+        }
         _ => false,
     };
     matters.then_some(message)
 }
 
+fn destination(route: &RouteMessage) -> Option<IpNet> {
+    let address = route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Destination(RouteAddress::Inet(to)) => Some(IpAddr::from(*to)),
+        RouteAttribute::Destination(RouteAddress::Inet6(to)) => Some(IpAddr::from(*to)),
+        _ => None,
+    })?;
+    IpNet::new(address, route.header.destination_prefix_length).ok()
+}
+
 fn is_about(message: &Message, peer: &Peer) -> bool {
-    let gateway = peer.subnet.network();
     match message {
         Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => {
-            entry.attributes.contains(&NeighbourAttribute::Destination(NeighbourAddress::Inet(gateway)))
-                || entry.attributes.contains(&NeighbourAttribute::LinkLayerAddress(peer.mac.0.into()))
+            let next_hops = peer.subnets().map(|subnet| NeighbourAttribute::Destination(peer.next_hop(subnet).into()));
+            let mac = NeighbourAttribute::LinkLayerAddress(peer.mac.0.into());
+            next_hops.chain([mac]).any(|attribute| entry.attributes.contains(&attribute))
         }
         Message::NewRoute(route) | Message::DelRoute(route) => {
-            route.attributes.contains(&RouteAttribute::Destination(RouteAddress::Inet(gateway)))
+            peer.subnets().any(|subnet| destination(route) == Some(subnet))
         }
         _ => false,
     }
 }
 
 /// Changes that can cut pods off from their bridge, or from what lies beyond it.
-pub struct BridgeEvents(TokioSocket);
+pub struct BridgeEvents(Subscription);
 
 impl BridgeEvents {
     pub fn subscribe() -> Result<Self> {
-        let settings = 1 << (libc::RTNLGRP_IPV4_NETCONF - 1);
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | settings;
-        subscribe(NETLINK_ROUTE, groups).map(Self)
+        let settings = 1 << (libc::RTNLGRP_IPV4_NETCONF - 1) | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1);
+        Subscription::open(NETLINK_ROUTE, LINKS_ADDRESSES_AND_ROUTES | settings).map(Self)
     }
 
     /// Returns at the first change, with the rest of the burst left for [`Self::settle`].
-    pub async fn first_change(&self, subnet: Ipv4Net) {
-        let destination = RouteAttribute::Destination(RouteAddress::Inet(subnet.network()));
+    pub async fn first_change(&self, subnets: &[IpNet]) {
         let matters = |message: &[u8]| match message_type(message) {
             Some(libc::RTM_NEWROUTE | libc::RTM_NEWADDR) => false,
-            Some(libc::RTM_DELROUTE) => match NetlinkMessage::<Message>::deserialize(message).map(|it| it.payload) {
-                Ok(NetlinkPayload::InnerMessage(Message::DelRoute(route))) => route.attributes.contains(&destination),
+            Some(libc::RTM_DELROUTE) => match route_message(message) {
+                Some(Message::DelRoute(route)) => destination(&route).is_some_and(|to| subnets.contains(&to)),
                 _ => false,
             },
             _ => true,
         };
-        first_message(&self.0, matters).await;
+        self.0.first(matters).await;
     }
 
     pub async fn settle(&self) {
-        drain_after(&self.0, BRIDGE_SETTLE).await;
+        self.0.settle(BRIDGE_SETTLE).await;
     }
 }
 
 /// Changes to the nftables ruleset.
-pub struct RuleEvents(TokioSocket);
+pub struct RuleEvents(Subscription);
 
 impl RuleEvents {
     pub fn subscribe() -> Result<Self> {
-        subscribe(NETLINK_NETFILTER, 1 << (libc::NFNLGRP_NFTABLES - 1)).map(Self)
+        Subscription::open(NETLINK_NETFILTER, 1 << (libc::NFNLGRP_NFTABLES - 1)).map(Self)
     }
 
-    /// Waits for a change to any rules but kube-proxy's, which change with every Service.
+    /// Waits for a change to any rules but kube-proxy's and those of our tables that change with the pods and the nodes.
     pub async fn changed(&self) {
         self.first_change().await;
         self.settle().await;
@@ -148,37 +196,33 @@ impl RuleEvents {
 
     /// As [`Self::changed`], with the rest of the burst left for [`Self::settle`].
     pub async fn first_change(&self) {
-        first_message(&self.0, touches_rules).await;
+        self.0.first(touches_rules).await;
     }
 
     /// Returns at the first change to this table's rules.
     pub async fn changed_in(&self, table: &str) {
-        first_message(&self.0, |message| touches_rules(message) && table_of(message) == table).await;
+        self.0.first(|message| touches_rules(message) && table_of(message) == table).await;
     }
 
     /// Returns at the first change to one of these tables, also to its sets or by kube-proxy.
     pub async fn anything_changed_in(&self, tables: &[&str]) {
-        first_message(&self.0, |message| tables.contains(&table_of(message))).await;
+        self.0.first(|message| tables.contains(&table_of(message))).await;
     }
 
     pub async fn settle(&self) {
-        drain_after(&self.0, RULES_SETTLE).await;
+        self.0.settle(RULES_SETTLE).await;
+    }
+
+    /// Drains the pending events.
+    pub fn forget(&self) {
+        self.0.forget();
     }
 }
 
 fn touches_rules(message: &[u8]) -> bool {
     let is_kube_proxys = table_of(message) == kube_proxy_repair::TABLE || chain_of(message).starts_with("KUBE-");
-    message_type(message).is_some_and(|kind| i32::from(kind & 0xff) <= libc::NFT_MSG_DELRULE) && !is_kube_proxys
-}
-
-/// It also returns at an error, which means that events were lost.
-async fn first_message(socket: &TokioSocket, matters: impl Fn(&[u8]) -> bool) {
-    while socket.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(&matters)) {}
-}
-
-async fn drain_after(socket: &TokioSocket, pause: Duration) {
-    tokio::time::sleep(pause).await;
-    while socket.socket_ref().recv_from_full().is_ok() {}
+    let is_about_rules = message_type(message).is_some_and(|kind| i32::from(kind & 0xff) <= libc::NFT_MSG_DELRULE);
+    is_about_rules && !is_kube_proxys && !has_own_reconciler(table_of(message))
 }
 
 pub(super) fn subscribe(protocol: isize, groups: i32) -> Result<TokioSocket> {

@@ -1,6 +1,6 @@
 //! Reads and changes a VXLAN device, and what leads through it.
 
-use std::{collections::BTreeSet, io, net::Ipv4Addr};
+use std::{collections::BTreeSet, io, net::IpAddr};
 
 use evenkeel_plan::{
     host::{
@@ -9,21 +9,19 @@ use evenkeel_plan::{
     },
     network::tunnels::{DIRECT_ROUTE_PROTOCOL, Entry, OverlayStep, Table},
 };
-use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
-        address::{AddressAttribute, AddressMessage},
-        link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+        link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkInfo},
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
         route::{
-            RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+            RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
         },
     },
 };
 
-use super::request;
+use super::{address_family, address_message, indexed, named, request, up};
 
 const SET: u16 = NLM_F_CREATE | NLM_F_REPLACE;
 
@@ -37,7 +35,8 @@ pub(super) fn tunnel(details: &[LinkInfo]) -> Option<Tunnel> {
         match *setting {
             InfoVxlan::Id(vni) => tunnel.vni = vni,
             InfoVxlan::Port(port) => tunnel.port = port,
-            InfoVxlan::Local(address) => tunnel.local = Some(address),
+            InfoVxlan::Local(address) => tunnel.local = Some(address.into()),
+            InfoVxlan::Local6(address) => tunnel.local = Some(address.into()),
             InfoVxlan::Link(index) => tunnel.link = Some(index),
             InfoVxlan::Learning(learning) => tunnel.learning = learning,
             _ => {}
@@ -48,9 +47,9 @@ pub(super) fn tunnel(details: &[LinkInfo]) -> Option<Tunnel> {
 
 pub fn entries(device: &Interface) -> io::Result<BTreeSet<Entry>> {
     let mut found = BTreeSet::new();
-    for table in [Table::Neighbours, Table::Forwarding] {
+    for (table, family) in [(Table::Neighbours, AddressFamily::Unspec), (Table::Forwarding, AddressFamily::Bridge)] {
         let mut all = NeighbourMessage::default();
-        all.header.family = family(table);
+        all.header.family = family;
         for message in request(Message::GetNeighbour(all), NLM_F_DUMP)? {
             if let Message::NewNeighbour(message) = message
                 && message.header.ifindex == device.index
@@ -67,9 +66,11 @@ fn entry(table: Table, message: NeighbourMessage) -> Option<Entry> {
     let mut mac = None;
     for attribute in message.attributes {
         match attribute {
-            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some(found),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some(found.into()),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(found)) => address = Some(found.into()),
             NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
-                address = <[u8; 4]>::try_from(bytes).ok().map(Ipv4Addr::from);
+                let ipv4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+                address = ipv4.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok();
             }
             NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok().map(Mac),
             _ => {}
@@ -80,13 +81,6 @@ fn entry(table: Table, message: NeighbourMessage) -> Option<Entry> {
     Some(Entry { table, address: address?, mac: mac?, permanent })
 }
 
-fn family(table: Table) -> AddressFamily {
-    match table {
-        Table::Neighbours => AddressFamily::Inet,
-        Table::Forwarding => AddressFamily::Bridge,
-    }
-}
-
 /// Takes one step for the device called `device`. What is to be deleted may be gone already.
 pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Result<()> {
     let index_of = |name: &str| {
@@ -95,21 +89,17 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
     };
     let route_index = |route: &Route| route.interface.as_deref().map(index_of).transpose();
     let (message, flags) = match step {
-        OverlayStep::DeleteDevice => (Message::DelLink(link(index_of(device)?, Vec::new())), 0),
+        OverlayStep::DeleteDevice => (Message::DelLink(indexed(index_of(device)?, [])), 0),
         OverlayStep::CreateDevice { tunnel, mac, mtu } => {
-            let name = LinkAttribute::IfName(device.into());
-            let attributes = vec![name, LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu), kind(tunnel)];
-            (Message::NewLink(link(0, attributes)), NLM_F_CREATE | NLM_F_EXCL)
+            let attributes = [LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu), kind(tunnel)];
+            (Message::NewLink(named(device, attributes)), NLM_F_CREATE | NLM_F_EXCL)
         }
         OverlayStep::SetDeviceUp { mac, mtu } => {
-            let mut link =
-                link(index_of(device)?, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu)]);
-            link.header.flags = LinkFlags::Up;
-            link.header.change_mask = LinkFlags::Up;
-            (Message::SetLink(link), 0)
+            let attributes = [LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu)];
+            (Message::SetLink(up(indexed(index_of(device)?, attributes))), 0)
         }
-        OverlayStep::AddAddress(own) => (Message::NewAddress(address(index_of(device)?, *own)), SET),
-        OverlayStep::DeleteAddress(own) => (Message::DelAddress(address(index_of(device)?, *own)), 0),
+        OverlayStep::AddAddress(own) => (Message::NewAddress(address_message(index_of(device)?, *own)), SET),
+        OverlayStep::DeleteAddress(own) => (Message::DelAddress(address_message(index_of(device)?, *own)), 0),
         OverlayStep::SetEntry(entry) => (Message::NewNeighbour(neighbour(index_of(device)?, entry)), SET),
         OverlayStep::DeleteEntry(entry) => (Message::DelNeighbour(neighbour(index_of(device)?, entry)), 0),
         OverlayStep::SetRoute(wanted) => {
@@ -133,37 +123,26 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
     }
 }
 
-fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
-    let mut message = LinkMessage::default();
-    message.header.index = index;
-    message.attributes = attributes;
-    message
-}
-
 fn kind(tunnel: &Tunnel) -> LinkAttribute {
     let mut settings =
         vec![InfoVxlan::Id(tunnel.vni), InfoVxlan::Port(tunnel.port), InfoVxlan::Learning(tunnel.learning)];
     // With an outer checksum, a card that cannot look into VXLAN still lets the receiver merge packets.
     settings.push(InfoVxlan::UDPCsum(true));
-    settings.extend(tunnel.local.map(InfoVxlan::Local).into_iter().chain(tunnel.link.map(InfoVxlan::Link)));
+    settings.extend(tunnel.local.map(|local| match local {
+        IpAddr::V4(local) => InfoVxlan::Local(local),
+        IpAddr::V6(local) => InfoVxlan::Local6(local),
+    }));
+    settings.extend(tunnel.link.map(InfoVxlan::Link));
     LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Vxlan), LinkInfo::Data(InfoData::Vxlan(settings))])
-}
-
-fn address(index: u32, own: Ipv4Net) -> AddressMessage {
-    let mut message = AddressMessage::default();
-    message.header.family = AddressFamily::Inet;
-    message.header.index = index;
-    message.header.prefix_len = own.prefix_len();
-    message.attributes = vec![AddressAttribute::Local(own.addr().into()), AddressAttribute::Address(own.addr().into())];
-    message
 }
 
 fn neighbour(index: u32, entry: &Entry) -> NeighbourMessage {
     let mut message = NeighbourMessage::default();
-    message.header.family = family(entry.table);
+    message.header.family = address_family(entry.address);
     message.header.ifindex = index;
     message.header.state = NeighbourState::Permanent;
     if entry.table == Table::Forwarding {
+        message.header.family = AddressFamily::Bridge;
         message.header.flags = NeighbourFlags::Own;
     }
     message.attributes = vec![
@@ -177,15 +156,15 @@ fn neighbour(index: u32, entry: &Entry) -> NeighbourMessage {
 pub(super) fn route(index: Option<u32>, route: &Route) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header = RouteHeader {
-        address_family: AddressFamily::Inet,
+        address_family: address_family(route.destination.addr()),
         destination_prefix_length: route.destination.prefix_len(),
         table: RouteHeader::RT_TABLE_MAIN,
         scope: RouteScope::NoWhere,
         ..RouteHeader::default()
     };
-    message.attributes.push(RouteAttribute::Destination(RouteAddress::Inet(route.destination.network())));
+    message.attributes.push(RouteAttribute::Destination(route.destination.network().into()));
     message.attributes.push(RouteAttribute::Priority(route.metric));
-    message.attributes.extend(route.gateway.map(|gateway| RouteAttribute::Gateway(RouteAddress::Inet(gateway))));
+    message.attributes.extend(route.gateway.map(|gateway| RouteAttribute::Gateway(gateway.into())));
     message.attributes.extend(index.map(RouteAttribute::Oif));
     message
 }

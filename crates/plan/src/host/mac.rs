@@ -1,8 +1,8 @@
 //! MAC addresses.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, net::Ipv6Addr, str::FromStr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
@@ -35,10 +35,16 @@ impl TryFrom<String> for Mac {
     }
 }
 
+impl From<Mac> for String {
+    fn from(mac: Mac) -> Self {
+        mac.to_string()
+    }
+}
+
 impl Mac {
     /// Four bytes from the node's ID, then its subnet's number. Only controllers assign subnets, so that number shows
     /// whose address it is when two Nodes announce it.
-    pub fn of(node_id: &str, subnet: Ipv4Net) -> Self {
+    pub fn of(node_id: &str, subnet: IpNet) -> Self {
         let mut bytes = [0; 6];
         bytes[..4].copy_from_slice(&digest(&SHA256, node_id.as_bytes()).as_ref()[..4]);
         bytes[4..].copy_from_slice(&subnet_number(subnet));
@@ -47,7 +53,7 @@ impl Mac {
         Self(bytes)
     }
 
-    pub fn belongs_to(self, subnet: Ipv4Net) -> bool {
+    pub fn belongs_to(self, subnet: IpNet) -> bool {
         self.0.ends_with(&subnet_number(subnet))
     }
 
@@ -55,10 +61,20 @@ impl Mac {
     pub fn is_unicast(self) -> bool {
         self.0[0] & 1 == 0 && self != Self::default()
     }
+
+    /// The IPv6 link-local address that follows from it, by modified EUI-64.
+    pub fn link_local(self) -> Ipv6Addr {
+        let [a, b, c, d, e, f] = self.0;
+        Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
 }
 
 /// It is unique, because a pod range has at most 2^16 subnets.
-fn subnet_number(subnet: Ipv4Net) -> [u8; 2] {
-    let number = subnet.network().to_bits().checked_shr(32 - u32::from(subnet.prefix_len())).unwrap_or(0);
+fn subnet_number(subnet: IpNet) -> [u8; 2] {
+    let bits = match subnet {
+        IpNet::V4(subnet) => subnet.network().to_bits().into(),
+        IpNet::V6(subnet) => subnet.network().to_bits(),
+    };
+    let number = bits.checked_shr((subnet.max_prefix_len() - subnet.prefix_len()).into()).unwrap_or(0);
     (number as u16).to_be_bytes()
 }

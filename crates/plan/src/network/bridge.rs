@@ -3,9 +3,17 @@
 use std::{collections::BTreeSet, fmt};
 
 use evenkeel_api::layout::BRIDGE;
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 
-use crate::host::{facts::Interface, mac::Mac};
+use super::{
+    DesiredNetwork,
+    overlay::{IPV6_MIN_MTU, bridge_address},
+};
+use crate::host::{
+    facts::{Interface, Unusable},
+    mac::Mac,
+};
 
 /// The host's end of a pod's link, as the CNI plugin made it. No other link is ever touched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,8 +42,8 @@ pub struct ObservedBridge {
     pub hairpins: BTreeSet<u32>,
     /// The bridge passes packets.
     pub is_running: bool,
-    /// The node's subnet is routed to the bridge.
-    pub has_route: bool,
+    /// The destinations of the routes to the bridge.
+    pub routes: BTreeSet<IpNet>,
 }
 
 impl ObservedBridge {
@@ -49,9 +57,10 @@ pub enum BridgeStep {
     Create(Option<Mac>),
     SetUp,
     SetMtu(u32),
-    AddAddress(Ipv4Net),
+    AddAddress(IpNet),
+    DeleteAddress(IpNet),
     /// The kernel makes the route when the address is added again.
-    RestoreRoute(Ipv4Net),
+    RestoreRoute(IpNet),
     /// Makes a pod's link a port that is up and in hairpin mode.
     Attach(u32),
 }
@@ -63,29 +72,40 @@ impl fmt::Display for BridgeStep {
             Self::SetUp => f.write_str("set it up"),
             Self::SetMtu(mtu) => write!(f, "set its MTU to {mtu}"),
             Self::AddAddress(address) => write!(f, "add the address {address}"),
+            Self::DeleteAddress(address) => write!(f, "delete the address {address}"),
             Self::RestoreRoute(address) => write!(f, "add the route to {}", address.trunc()),
             Self::Attach(_) => f.write_str("attach a running pod"),
         }
     }
 }
 
+/// With IPv6 the bridge is set up ahead of the first pod. The plugin would leave its addresses to duplicate address
+/// detection, and that pod without a gateway for two seconds.
+pub fn is_needed_without_pods(wanted: &DesiredNetwork) -> bool {
+    !wanted.routed_ranges().is_empty() && IpFamily::V6.first_range(&wanted.node_subnets).is_some()
+}
+
 /// What can be done now. After that the links are to be observed again.
-pub fn next_steps(subnet: Ipv4Net, pods: &[PodLink], observed: &ObservedBridge) -> Vec<BridgeStep> {
+pub fn next_steps(wanted: &DesiredNetwork, pods: &[PodLink], observed: &ObservedBridge) -> Vec<BridgeStep> {
     let veths: Vec<_> = pods.iter().filter_map(|pod| pod.find(&observed.links)).collect();
-    let Some(pod_mtu) = veths.iter().map(|veth| veth.mtu).min() else { return Vec::new() };
+    if veths.is_empty() && !is_needed_without_pods(wanted) {
+        return Vec::new();
+    }
+    let pod_mtu = veths.iter().map(|veth| veth.mtu).min();
     let Some(bridge) = observed.bridge() else {
-        // With its old address, the pods' neighbour entries stay right.
-        return vec![BridgeStep::Create(pods.iter().find_map(|pod| pod.bridge_mac))];
+        // With its old address, the pods' neighbour entries stay right. With none, it would change with its ports.
+        let old = pods.iter().find_map(|pod| pod.bridge_mac);
+        return vec![BridgeStep::Create(old.or(wanted.node_subnets.first().map(|subnet| Mac::of(BRIDGE, *subnet))))];
     };
     let mut steps = Vec::new();
     if !bridge.up {
         steps.push(BridgeStep::SetUp);
     }
-    if let Ok(gateway) = Ipv4Net::new(super::overlay::gateway(subnet), subnet.prefix_len()) {
-        if !bridge.addresses.contains(&gateway) {
-            steps.push(BridgeStep::AddAddress(gateway));
-        } else if bridge.up && !observed.has_route {
-            steps.push(BridgeStep::RestoreRoute(gateway));
+    for subnet in &wanted.node_subnets {
+        if subnet.addr().is_ipv4() || bridge.mtu >= IPV6_MIN_MTU {
+            steps.extend(address_steps(*subnet, wanted, bridge, observed));
+        } else if pod_mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU) {
+            steps.push(BridgeStep::SetMtu(pod_mtu.unwrap_or(IPV6_MIN_MTU)));
         }
     }
     for veth in veths {
@@ -94,14 +114,36 @@ pub fn next_steps(subnet: Ipv4Net, pods: &[PodLink], observed: &ObservedBridge) 
         }
     }
     // A bridge follows the MTU of its ports by itself, until someone sets it.
-    if steps.is_empty() && bridge.mtu > pod_mtu {
+    if let Some(pod_mtu) = pod_mtu
+        && steps.is_empty()
+        && bridge.mtu > pod_mtu
+    {
         steps.push(BridgeStep::SetMtu(pod_mtu));
     }
     steps
 }
 
+fn address_steps(subnet: IpNet, wanted: &DesiredNetwork, bridge: &Interface, observed: &ObservedBridge) -> Vec<BridgeStep> {
+    let gateway = bridge_address(subnet);
+    let mut steps = Vec::new();
+    // The gateway of a subnet that this node once had would keep the route to a peer's. The plugin removes IPv4 ones.
+    if let (IpNet::V6(_), Some(pods)) = (subnet, IpFamily::V6.first_range(&wanted.pod_ranges)) {
+        let strays = bridge.addresses.iter().filter(|own| pods.contains(*own) && !subnet.contains(&own.addr()));
+        steps.extend(strays.copied().map(BridgeStep::DeleteAddress));
+    }
+    match bridge.unusable.iter().find(|(address, _)| *address == gateway.addr()) {
+        // The plugin has added it first.
+        Some((_, Unusable::Tentative)) => {}
+        Some(_) => steps.extend([BridgeStep::DeleteAddress(gateway), BridgeStep::AddAddress(gateway)]),
+        None if !bridge.addresses.contains(&gateway) => steps.push(BridgeStep::AddAddress(gateway)),
+        None if bridge.up && !observed.routes.contains(&subnet.trunc()) => steps.push(BridgeStep::RestoreRoute(gateway)),
+        None => {}
+    }
+    steps
+}
+
 /// One message for the steps that were taken.
-pub fn describe(steps: &[BridgeStep]) -> String {
+pub fn describe(steps: &[BridgeStep], is_repair: bool) -> String {
     let (pods, others): (Vec<_>, Vec<_>) = steps.iter().partition(|step| matches!(step, BridgeStep::Attach(_)));
     let mut done: Vec<_> = others.iter().map(ToString::to_string).collect();
     match pods.len() {
@@ -109,31 +151,51 @@ pub fn describe(steps: &[BridgeStep]) -> String {
         1 => done.push(pods[0].to_string()),
         count => done.push(format!("attach {count} running pods")),
     }
-    format!("repaired {BRIDGE}, and had to {}", done.join(", "))
+    let verb = if is_repair { "repaired" } else { "set up" };
+    format!("{verb} {BRIDGE}, and had to {}", done.join(", "))
 }
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_config::Provider;
+
     use super::{BridgeStep::*, *};
+    use crate::network::overlay::{
+        Overlay,
+        tests::{dual_stack, overlay},
+    };
 
     const MAC: Option<Mac> = Some(Mac([2, 0, 0, 0, 0, 1]));
 
-    fn gateway() -> Ipv4Net {
-        "10.244.3.1/24".parse().unwrap()
+    fn gateway() -> IpNet {
+        "10.244.1.1/24".parse().unwrap()
+    }
+
+    fn ipv6_gateway() -> IpNet {
+        "fd00:244:0:1::1/64".parse().unwrap()
+    }
+
+    fn after(damage: impl FnOnce(&mut ObservedBridge)) -> Vec<BridgeStep> {
+        after_in(overlay(), damage)
     }
 
     /// The steps after `damage` to the bridge (link 0) or to a pod's link (link 1). Link 2 is not ours.
-    fn after(damage: impl FnOnce(&mut ObservedBridge)) -> Vec<BridgeStep> {
+    fn after_in(overlay: Overlay, damage: impl FnOnce(&mut ObservedBridge)) -> Vec<BridgeStep> {
+        let node_subnets = overlay.subnets();
+        let addresses = node_subnets.iter().copied().map(bridge_address).collect();
+        let routes = node_subnets.iter().copied().collect();
+        let wanted =
+            DesiredNetwork { provider: Provider::Vxlan, vxlan: overlay.vxlan, pod_ranges: overlay.pods, node_subnets };
         let link = |index, name: &str| Interface { index, name: name.into(), mtu: 1450, ..Interface::default() };
         let links = vec![
-            Interface { up: true, addresses: vec![gateway()], ..link(5, BRIDGE) },
+            Interface { up: true, addresses, ..link(5, BRIDGE) },
             Interface { up: true, veth: true, bridge: Some(5), ..link(6, "veth1a991e89") },
             Interface { veth: true, ..link(7, "veth0d0c4e7") },
         ];
-        let mut observed = ObservedBridge { links, hairpins: [6].into(), is_running: true, has_route: true };
+        let mut observed = ObservedBridge { links, hairpins: [6].into(), is_running: true, routes };
         damage(&mut observed);
         let pod = PodLink { name: "veth1a991e89".into(), bridge_mac: MAC, ..PodLink::default() };
-        next_steps(gateway().trunc(), &[pod], &observed)
+        next_steps(&wanted, &[pod], &observed)
     }
 
     #[test]
@@ -149,12 +211,40 @@ mod tests {
 
     #[test]
     fn each_lost_setting_has_its_step() {
-        assert_eq!(after(|seen| (seen.links[0].up, seen.has_route) = (false, false)), [SetUp]);
+        assert_eq!(after(|seen| (seen.links[0].up, seen.routes) = (false, BTreeSet::new())), [SetUp]);
         assert_eq!(after(|seen| seen.links[0].addresses.clear()), [AddAddress(gateway())]);
-        assert_eq!(after(|seen| seen.has_route = false), [RestoreRoute(gateway())]);
+        assert_eq!(after(|seen| seen.routes.clear()), [RestoreRoute(gateway())]);
         assert_eq!(after(|seen| seen.links[0].mtu = 9000), [SetMtu(1450)]);
         assert_eq!(after(|seen| seen.links[1].up = false), [Attach(6)]);
         assert_eq!(after(|seen| seen.links[1].bridge = None), [Attach(6)]);
         assert_eq!(after(|seen| seen.hairpins.clear()), [Attach(6)]);
+    }
+
+    #[test]
+    fn with_ipv6_the_bridge_is_made_ahead_of_the_first_pod() {
+        assert_eq!(after_in(dual_stack(), |seen| seen.links.clear()), [Create(MAC)]);
+        let bare = after_in(dual_stack(), |seen| {
+            seen.links.truncate(1);
+            seen.links[0].addresses.clear();
+        });
+        assert_eq!(bare, [AddAddress(gateway()), AddAddress(ipv6_gateway())]);
+    }
+
+    #[test]
+    fn each_lost_ipv6_setting_has_its_step() {
+        let after = |damage: &dyn Fn(&mut Interface)| after_in(dual_stack(), |seen| damage(&mut seen.links[0]));
+        let unusable = |why| {
+            after(&|bridge| {
+                bridge.addresses.truncate(1);
+                bridge.unusable.push((ipv6_gateway().addr(), why));
+            })
+        };
+        assert_eq!(after(&|_| ()), []);
+        assert_eq!(after(&|bridge| bridge.addresses.truncate(1)), [AddAddress(ipv6_gateway())]);
+        assert_eq!(after(&|bridge| (bridge.mtu, bridge.addresses) = (1000, vec![gateway()])), [SetMtu(1450)]);
+        assert_eq!(unusable(Unusable::Tentative), []);
+        assert_eq!(unusable(Unusable::Duplicate), [DeleteAddress(ipv6_gateway()), AddAddress(ipv6_gateway())]);
+        let [earlier, others]: [IpNet; 2] = ["fd00:244:0:7::1/64", "2001:db8::1/64"].map(|own| own.parse().unwrap());
+        assert_eq!(after(&|bridge| bridge.addresses.extend([earlier, others])), [DeleteAddress(earlier)]);
     }
 }

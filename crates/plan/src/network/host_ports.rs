@@ -3,10 +3,14 @@
 //! On a host without `iptables`, which the portmap plugin needed before its version 1.6, they are the only rules.
 //! Elsewhere they come after portmap's, and take over when something flushes those, as a reload of firewalld can.
 
-use std::{fmt, net::Ipv4Addr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use evenkeel_api::layout::BRIDGE;
-use ipnet::Ipv4Net;
+use evenkeel_config::IpFamily;
+use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -21,12 +25,18 @@ pub fn leases_directory() -> String {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostPort {
-    /// Absent: every address of the host.
-    host: Option<Ipv4Addr>,
+    /// Absent: every address of the host in the family of `pod`.
+    host: Option<IpAddr>,
     protocol: &'static str,
     port: u16,
-    pub pod: Ipv4Addr,
+    pub pod: IpAddr,
     pod_port: u16,
+}
+
+impl HostPort {
+    pub fn family(&self) -> IpFamily {
+        IpFamily::of(self.pod)
+    }
 }
 
 /// The match and the action of its rule.
@@ -34,9 +44,9 @@ impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, protocol, port, pod, pod_port } = self;
         if let Some(host) = host {
-            write!(f, "ip daddr {host} ")?;
+            write!(f, "{} daddr {host} ", self.family().nft_name())?;
         }
-        write!(f, "{protocol} dport {port} dnat to {pod}:{pod_port}")
+        write!(f, "{protocol} dport {port} dnat to {}", SocketAddr::new(*pod, *pod_port))
     }
 }
 
@@ -53,8 +63,19 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn address(&self) -> Option<Ipv4Addr> {
-        Some(self.result["ips"][0]["address"].as_str()?.parse::<Ipv4Net>().ok()?.addr())
+    /// The primary family's first.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let listed = self.result["ips"].as_array().into_iter().flatten();
+        listed.filter_map(|ip| Some(ip["address"].as_str()?.parse::<IpNet>().ok()?.addr())).collect()
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        self.addresses().first().copied()
+    }
+
+    /// One of the runtime's `CNI_ARGS`, such as `K8S_POD_NAME`. Empty if it is not there.
+    pub fn argument(&self, name: &str) -> &str {
+        self.cni_args.iter().flatten().find(|(key, _)| key == name).map_or("", |(_, value)| value)
     }
 
     /// The bridge plugin lists the bridge, the host's end of the pod's link, and then the pod's end.
@@ -64,11 +85,9 @@ impl Attachment {
             return None;
         }
         let mac = |index: usize| interfaces[index]["mac"].as_str()?.parse().ok();
-        let argument =
-            |name| self.cni_args.iter().flatten().find(|(key, _)| key == name).map_or("", |(_, value)| value);
         Some(PodLink {
             sandbox: self.container_id.clone(),
-            pod: format!("{}/{}", argument("K8S_POD_NAMESPACE"), argument("K8S_POD_NAME")),
+            pod: format!("{}/{}", self.argument("K8S_POD_NAMESPACE"), self.argument("K8S_POD_NAME")),
             name: interfaces[1]["name"].as_str()?.into(),
             mac: mac(1),
             bridge_mac: mac(0),
@@ -76,23 +95,30 @@ impl Attachment {
     }
 
     pub fn host_ports(&self) -> Vec<HostPort> {
-        let Some(address) = self.address() else { return Vec::new() };
-        let mappings = self.capability_args["portMappings"].as_array().into_iter().flatten();
-        mappings.filter_map(|mapping| host_port(mapping, address)).collect()
+        let mut ports = Vec::new();
+        for address in self.addresses() {
+            let mappings = self.capability_args["portMappings"].as_array().into_iter().flatten();
+            ports.extend(mappings.filter_map(|mapping| host_port(mapping, address)));
+        }
+        ports
     }
 }
 
-fn host_port(mapping: &Value, pod: Ipv4Addr) -> Option<HostPort> {
+fn host_port(mapping: &Value, pod: IpAddr) -> Option<HostPort> {
     // Go reads keys in any case, and containerd does not write them as the convention spells them.
     let get = |name| mapping.as_object()?.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|found| found.1);
     let port = |name| u16::try_from(get(name)?.as_u64()?).ok().filter(|port| *port > 0);
     let protocol = get("protocol")?.as_str()?;
     let host = match get("hostIP").and_then(Value::as_str) {
-        None | Some("" | "0.0.0.0") => None,
-        Some(address) => Some(address.parse().ok()?),
+        None | Some("") => None,
+        Some(address) => Some(address.parse::<IpAddr>().ok()?),
     };
+    // As with portmap, a `hostIP` opens the port in its own family alone, also if it is `0.0.0.0` or `::`.
+    if host.is_some_and(|host| host.is_ipv4() != pod.is_ipv4() || (host.is_ipv6() && host.is_loopback())) {
+        return None;
+    }
     Some(HostPort {
-        host,
+        host: host.filter(|host| !host.is_unspecified()),
         protocol: ["tcp", "udp", "sctp"].into_iter().find(|known| known.eq_ignore_ascii_case(protocol))?,
         port: port("hostPort")?,
         pod,
@@ -100,14 +126,28 @@ fn host_port(mapping: &Value, pod: Ipv4Addr) -> Option<HostPort> {
     })
 }
 
-/// The chains for our table, as `nft` lists them. Only the host itself reaches a port on its loopback.
-pub(super) fn chains(ports: &[HostPort]) -> String {
-    if ports.is_empty() {
+/// The chains for one family's table, as `nft` lists them. Only the host itself reaches a port on its loopback.
+///
+/// The kernel cannot route ::1 to a pod. A connection to it is left to be refused, so that a client of `localhost` goes on
+/// to 127.0.0.1.
+pub(super) fn chains(family: IpFamily, ports: &[HostPort]) -> String {
+    let ip = family.nft_name();
+    let mut forwards = String::new();
+    let mut hairpins = String::new();
+    for port in ports.iter().filter(|port| port.family() == family) {
+        let pod = port.pod;
+        forwards += &format!("\t\t{port}\n");
+        hairpins += &format!("\t\t{ip} saddr {pod} {ip} daddr {pod} masquerade\n");
+    }
+    if forwards.is_empty() {
         return String::new();
     }
-    let lines = |line: fn(&HostPort) -> String| ports.iter().map(line).collect::<String>();
-    let forwards = lines(|port| format!("\t\t{port}\n"));
-    let hairpins = lines(|HostPort { pod, .. }| format!("\t\tip saddr {pod} ip daddr {pod} masquerade\n"));
+    let (from_others, from_host, loopback) = match family {
+        IpFamily::V4 => {
+            ("ip daddr != 127.0.0.0/8 ", "", format!("\t\tip saddr 127.0.0.0/8 oifname \"{BRIDGE}\" masquerade\n"))
+        }
+        IpFamily::V6 => ("", "ip6 daddr != ::1 ", String::new()),
+    };
     let entry = "fib daddr type local jump host-ports";
     format!(
         "
@@ -116,18 +156,17 @@ pub(super) fn chains(ports: &[HostPort]) -> String {
 
 	chain prerouting {{
 		type nat hook prerouting priority dstnat + 1; policy accept;
-		ip daddr != 127.0.0.0/8 {entry}
+		{from_others}{entry}
 	}}
 
 	chain output {{
 		type nat hook output priority -99; policy accept;
-		{entry}
+		{from_host}{entry}
 	}}
 
 	chain hairpin {{
 		type nat hook postrouting priority srcnat + 1; policy accept;
-		ip saddr 127.0.0.0/8 oifname \"{BRIDGE}\" masquerade
-{hairpins}	}}
+{loopback}{hairpins}	}}
 "
     )
 }
@@ -139,10 +178,14 @@ mod tests {
     use super::*;
 
     fn rules(mappings: Value) -> Vec<String> {
+        rules_at(json!([{"address": "10.244.0.5/24"}]), mappings)
+    }
+
+    fn rules_at(ips: Value, mappings: Value) -> Vec<String> {
         let cached = json!({
             "containerId": "a",
             "capabilityArgs": {"portMappings": mappings},
-            "result": {"ips": [{"address": "10.244.0.5/24"}]},
+            "result": {"ips": ips},
         });
         serde_json::from_value::<Attachment>(cached).unwrap().host_ports().iter().map(ToString::to_string).collect()
     }
@@ -157,6 +200,21 @@ mod tests {
             rules(mappings),
             ["tcp dport 80 dnat to 10.244.0.5:8080", "ip daddr 192.0.2.1 udp dport 53 dnat to 10.244.0.5:53"]
         );
+    }
+
+    #[test]
+    fn a_dual_stack_pod_has_its_port_in_both_families_unless_a_host_ip_names_one() {
+        let rules = |host: &str| {
+            let ips = json!([{"address": "10.244.0.5/24"}, {"address": "fd00:244::5/64"}]);
+            rules_at(ips, json!([{"HostPort": 80, "ContainerPort": 8080, "Protocol": "tcp", "HostIP": host}]))
+        };
+        let ipv4 = "tcp dport 80 dnat to 10.244.0.5:8080";
+        let ipv6 = "tcp dport 80 dnat to [fd00:244::5]:8080";
+        assert_eq!(rules(""), [ipv4, ipv6]);
+        assert_eq!(rules("0.0.0.0"), [ipv4]);
+        assert_eq!(rules("::"), [ipv6]);
+        assert_eq!(rules("2001:db8::1"), [format!("ip6 daddr 2001:db8::1 {ipv6}")]);
+        assert!(rules("::1").is_empty());
     }
 
     #[test]

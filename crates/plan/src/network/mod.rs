@@ -6,10 +6,15 @@ pub mod cni_config;
 pub mod dns;
 pub mod dns_relay;
 pub mod firewall;
+pub mod forward_chains;
+pub mod forwarding;
+pub mod guard;
 pub mod host_ports;
 pub mod overlay;
 pub mod peer_changes;
 pub mod peers;
+pub mod policy;
+pub mod policy_feed;
 pub mod probe;
 pub mod ranges;
 pub mod routing;
@@ -17,55 +22,93 @@ pub mod ruleset;
 pub mod tunnels;
 
 use evenkeel_api::layout::{BRIDGE, NFT_TABLE};
-use evenkeel_config::{Provider, Vxlan};
-use ipnet::{IpNet, Ipv4Net};
+use evenkeel_config::{IpFamily, Provider, Vxlan};
+use ipnet::IpNet;
 
-use self::{host_ports::HostPort, ruleset::Chain};
+pub use self::forward_chains::{open_chain, open_legacy_chain};
+use self::{host_ports::HostPort, ranges::Ranges};
 
 pub const FORWARDING: &str = "net.ipv4.ip_forward";
+pub const IPV6_FORWARDING: &str = "net.ipv6.conf.all.forwarding";
 /// Sends traffic between pods on one bridge through the Service rules.
 pub const BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-iptables";
+pub const IPV6_BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-ip6tables";
 /// Lets a connection to a host port on loopback go on to its pod.
 pub const LOOPBACK_ROUTING: &str = "net.ipv4.conf.cni0.route_localnet";
 /// VPNs stand in for the default route with a few very wide ones, which claim no network of their own.
 pub(crate) const WIDEST_NETWORK: u8 = 8;
-/// Marks the rules that we add to chains of others.
-const RULE_COMMENT: &str = "evenkeel-pods";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DesiredNetwork {
     pub provider: Provider,
     pub vxlan: Vxlan,
-    pub pod_cidr: Ipv4Net,
-    pub node_subnet: Ipv4Net,
+    /// The primary family's first.
+    pub pod_ranges: Vec<IpNet>,
+    /// In the same order. While the cluster gains a family, the second may be missing.
+    pub node_subnets: Vec<IpNet>,
 }
 
 impl DesiredNetwork {
-    /// The range that we route for. With another provider there is none.
-    pub fn routed_range(&self) -> Option<Ipv4Net> {
-        (self.provider != Provider::None).then_some(self.pod_cidr.trunc())
+    /// The ranges that we route for. With another provider there are none.
+    pub fn routed_ranges(&self) -> Vec<IpNet> {
+        if self.provider == Provider::None { Vec::new() } else { self.pod_ranges.iter().map(IpNet::trunc).collect() }
     }
 
-    /// Our table, as `nft` lists it.
-    pub fn table(&self, ports: &[HostPort]) -> Option<String> {
-        let pods = self.routed_range()?;
-        let local = self.node_subnet.trunc();
-        let host_ports = host_ports::chains(ports);
-        let untracked = untracked_tunnel(&self.vxlan);
+    pub fn has_family(&self, family: IpFamily) -> bool {
+        family.first_range(&self.pod_ranges).is_some()
+    }
+
+    /// The kernel settings that must be 1, with any provider.
+    pub fn sysctls(&self) -> Vec<&'static str> {
+        let of_family = |range: &IpNet| match IpFamily::of_range(*range) {
+            IpFamily::V4 => [FORWARDING, BRIDGE_FILTERING],
+            IpFamily::V6 => [IPV6_FORWARDING, IPV6_BRIDGE_FILTERING],
+        };
+        self.pod_ranges.iter().flat_map(of_family).collect()
+    }
+
+    /// Our table for one family, as `nft` lists it. Absent if this node's pods have no address of that family.
+    pub fn table(&self, family: IpFamily, ports: &[HostPort]) -> Option<String> {
+        let pods = family.first_range(&self.routed_ranges())?;
+        let local = family.first_range(&self.node_subnets)?.trunc();
+        let name = table_name(family);
+        let ip = family.nft_name();
+        let (is_routed, guards) = match family {
+            IpFamily::V4 => ("ip daddr != 224.0.0.0/4", loopback_guards()),
+            IpFamily::V6 => ("ip6 daddr != ff00::/8 ip6 daddr != fe80::/10", String::new()),
+        };
+        let is_underlay = self.pod_ranges.first().map(|range| IpFamily::of_range(*range)) == Some(family);
+        let untracked = if is_underlay { untracked_tunnel(&self.vxlan) } else { String::new() };
+        let host_ports = host_ports::chains(family, ports);
         // kube-proxy masquerades what it has marked, and masquerading twice breaks VXLAN's checksums.
         // The last rule brings replies to a client outside the pod network back through this node.
-        // With `LOOPBACK_ROUTING`, which portmap sets too, pods could reach what listens on the host's loopback
-        // (CVE-2020-8558). Replies from a host port get their loopback addresses only after the guard.
-        // portmap would also forward a host port on loopback for a neighbour that routes 127.0.0.1 to this host.
         Some(format!(
-            "table ip {NFT_TABLE} {{
+            "table {name} {{
 	chain postrouting {{
 		type nat hook postrouting priority srcnat; policy accept;
 		meta mark & 0x00004000 == 0x00004000 return
-		ip saddr {local} ip daddr != {pods} ip daddr != 224.0.0.0/4 masquerade fully-random
-		ip saddr != {pods} ip daddr {pods} ip daddr != {local} masquerade fully-random
+		{ip} saddr {local} {ip} daddr != {pods} {is_routed} masquerade fully-random
+		{ip} saddr != {pods} {ip} daddr {pods} {ip} daddr != {local} masquerade fully-random
 	}}
+{guards}{untracked}{host_ports}}}
+"
+        ))
+    }
+}
 
+/// The subnets that a node's pod network uses. When a new family is rolled back, the config loses its range before the
+/// node loses its subnet.
+pub fn node_subnets(ranges: &Ranges, assigned: &[IpNet]) -> Vec<IpNet> {
+    let has_range = |subnet: &IpNet| ranges.pod_range(IpFamily::of_range(*subnet)).is_some();
+    assigned.iter().map(IpNet::trunc).filter(has_range).collect()
+}
+
+/// With [`LOOPBACK_ROUTING`], which portmap sets too, pods could reach what listens on the host's loopback
+/// (CVE-2020-8558). Replies from a host port get their loopback addresses only after the guard. portmap would also
+/// forward a host port on loopback for a neighbour that routes 127.0.0.1 to this host. IPv6 never routes ::1.
+fn loopback_guards() -> String {
+    format!(
+        "
 	chain loopback-guard {{
 		type filter hook prerouting priority raw; policy accept;
 		ip daddr 127.0.0.0/8 iifname \"{BRIDGE}\" drop
@@ -76,10 +119,8 @@ impl DesiredNetwork {
 		type filter hook forward priority filter; policy accept;
 		ct original ip daddr 127.0.0.0/8 drop
 	}}
-{untracked}{host_ports}}}
 "
-        ))
-    }
+    )
 }
 
 /// The chains that keep the tunnel's outer packets from connection tracking. No packet answers them, so each would
@@ -103,74 +144,24 @@ fn untracked_tunnel(vxlan: &Vxlan) -> String {
     )
 }
 
-pub fn ipv4_ranges(ranges: &[IpNet]) -> impl Iterator<Item = Ipv4Net> {
-    ranges.iter().filter_map(|range| match range {
-        IpNet::V4(range) => Some(range.trunc()),
-        IpNet::V6(_) => None,
-    })
+/// The family and the name of the table that [`DesiredNetwork::table`] gives.
+pub fn table_name(family: IpFamily) -> String {
+    format!("{} {NFT_TABLE}", family.nft_name())
 }
 
-/// One transaction that puts `table` in place of ours, whether or not that exists.
-pub fn replace_table(table: Option<&str>) -> String {
-    format!("add table ip {NFT_TABLE}\ndelete table ip {NFT_TABLE}\n{}", table.unwrap_or_default())
+/// Whether a table of this name, without its family, is one of ours that a reconciler of its own keeps.
+pub fn has_own_reconciler(table: &str) -> bool {
+    table.strip_prefix(NFT_TABLE).is_some_and(|rest| rest.starts_with('-'))
 }
 
-/// The `nft` commands that make a forward chain pass `pods`, or that take our rules out when there is no range.
-///
-/// A packet must pass every table's forward chain, so an accept in our own table cannot overrule a drop policy such as
-/// Docker's. Our rules go last, where they replace only the policy, and are plain enough for iptables-nft to list.
-pub fn open_chain(chain: &Chain, pods: Option<Ipv4Net>) -> Vec<String> {
-    let mut wanted = Vec::new();
-    if let Some(pods) = pods
-        && chain.drops
-    {
-        wanted.extend([format!("ip saddr {pods} "), format!("ip daddr {pods} ")]);
-    }
-    let found: Vec<_> = chain.rules.iter().filter(|rule| rule.text.contains(RULE_COMMENT)).collect();
-    // A saved and restored rule comes back with a counter, so only its match is compared.
-    if found.len() == wanted.len() && found.iter().zip(&wanted).all(|(rule, matcher)| rule.text.starts_with(matcher)) {
-        return Vec::new();
-    }
-    let additions = wanted.iter().map(|matcher| format!("add rule {chain} {matcher}accept comment \"{RULE_COMMENT}\""));
-    found.iter().map(|rule| chain.delete(rule)).chain(additions).collect()
-}
-
-/// The same as [`open_chain`] for legacy iptables: from the output of `-S FORWARD`, the commands' arguments.
-pub fn open_legacy_chain(listing: &str, pods: Option<Ipv4Net>) -> Vec<String> {
-    let drops = listing.lines().any(|line| line == "-P FORWARD DROP");
-    let rule = |side, pods| format!("FORWARD {side} {pods} -m comment --comment {RULE_COMMENT} -j ACCEPT");
-    let mut wanted = Vec::new();
-    if let Some(pods) = pods
-        && drops
-    {
-        wanted.extend([rule("-s", pods), rule("-d", pods)]);
-    }
-    let ours = listing.lines().filter(|line| line.contains(RULE_COMMENT));
-    let found: Vec<_> = ours.filter_map(|line| Some(line.strip_prefix("-A ")?.replace('"', ""))).collect();
-    if found == wanted {
-        return Vec::new();
-    }
-    found.iter().map(|rule| format!("-D {rule}")).chain(wanted.iter().map(|rule| format!("-A {rule}"))).collect()
+/// One transaction that puts `table` in place of the one with this family and name, whether or not that exists.
+pub fn replace_table(name: &str, table: Option<&str>) -> String {
+    format!("add table {name}\ndelete table {name}\n{}", table.unwrap_or_default())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn pods() -> Option<Ipv4Net> {
-        "10.244.0.0/16".parse().ok()
-    }
-
-    fn chain(policy: &str, rules: &str) -> Chain {
-        let listing = format!(
-            "table ip filter {{\n\tchain FORWARD {{ # handle 1\n\t\ttype filter hook forward priority filter; \
-             policy {policy};\n\t\tjump DOCKER # handle 2\n{rules}\t}}\n}}\n"
-        );
-        ruleset::parse(&listing).remove(0)
-    }
-
-    const OURS: &str = "\t\tip saddr 10.244.0.0/16 accept comment \"evenkeel-pods\" # handle 7\n\
-                        \t\tip daddr 10.244.0.0/16 counter accept comment \"evenkeel-pods\" # handle 8\n";
 
     #[test]
     fn only_packets_with_the_tunnels_port_and_header_go_untracked() {
@@ -185,33 +176,19 @@ mod tests {
     }
 
     #[test]
-    fn only_a_chain_that_drops_is_opened_and_only_once() {
-        assert!(open_chain(&chain("accept", ""), pods()).is_empty());
-        assert_eq!(
-            open_chain(&chain("drop", ""), pods()),
-            [
-                "add rule ip filter FORWARD ip saddr 10.244.0.0/16 accept comment \"evenkeel-pods\"",
-                "add rule ip filter FORWARD ip daddr 10.244.0.0/16 accept comment \"evenkeel-pods\""
-            ]
-        );
-        assert!(open_chain(&chain("drop", OURS), pods()).is_empty());
-    }
-
-    #[test]
-    fn closing_a_chain_removes_our_rules_alone() {
-        assert_eq!(
-            open_chain(&chain("drop", OURS), None),
-            ["delete rule ip filter FORWARD handle 7", "delete rule ip filter FORWARD handle 8"]
-        );
-    }
-
-    #[test]
-    fn a_legacy_chain_is_opened_once_and_closed_again() {
-        let mut listing = "-P FORWARD DROP\n-A FORWARD -j DOCKER\n".to_owned();
-        let added = open_legacy_chain(&listing, pods());
-        assert_eq!(added.len(), 2);
-        listing += &added.join("\n");
-        assert!(open_legacy_chain(&listing, pods()).is_empty());
-        assert_eq!(open_legacy_chain(&listing, None), [added[0].replace("-A", "-D"), added[1].replace("-A", "-D")]);
+    fn the_settings_follow_the_config_and_the_tables_follow_the_nodes_subnets() {
+        let dual_stack = overlay::tests::dual_stack();
+        let mut wanted = DesiredNetwork {
+            provider: Provider::Vxlan,
+            vxlan: dual_stack.vxlan,
+            pod_ranges: dual_stack.pods.clone(),
+            node_subnets: vec![dual_stack.subnet],
+        };
+        assert_eq!(wanted.sysctls(), [FORWARDING, BRIDGE_FILTERING, IPV6_FORWARDING, IPV6_BRIDGE_FILTERING]);
+        assert_eq!(wanted.table(IpFamily::V6, &[]), None);
+        let ipv4 = wanted.table(IpFamily::V4, &[]);
+        wanted.node_subnets = dual_stack.subnets();
+        assert!(wanted.table(IpFamily::V6, &[]).is_some());
+        assert_eq!(wanted.table(IpFamily::V4, &[]), ipv4);
     }
 }

@@ -1,6 +1,9 @@
 //! Follows the Nodes one change at a time, so that a change costs the same in a cluster of any size.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +14,8 @@ use super::{
 
 /// A reader that falls further behind must resync from all the Nodes.
 const KEPT_CHANGES: usize = 256;
+/// How long a deleted Node that is to register again stays a peer.
+const REREGISTERS_WITHIN: Duration = Duration::from_secs(120);
 
 /// Every Node, and the latest changes to them.
 #[derive(Debug, Default)]
@@ -18,6 +23,8 @@ pub struct Nodes {
     all: Announcements,
     latest: VecDeque<Change>,
     changes: u64,
+    /// Those of `all` that are deleted and expected back, each with the time at which it is given up.
+    awaited: BTreeMap<String, Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,6 +59,7 @@ impl Nodes {
 
     /// Stores one Node, or removes it. Returns true if that is a change.
     pub fn set(&mut self, name: String, after: Option<Announcement>) -> bool {
+        self.awaited.remove(&name);
         if self.all.get(&name) == after.as_ref() {
             return false;
         }
@@ -67,11 +75,44 @@ impl Nodes {
         true
     }
 
+    /// Removes a deleted Node, unless it is to register again. Returns true if that is a change.
+    pub fn delete(&mut self, name: String, now: Instant) -> bool {
+        if self.all.get(&name).is_some_and(|node| node.is_reregistering) {
+            self.awaited.entry(name).or_insert(now + REREGISTERS_WITHIN);
+            return false;
+        }
+        self.set(name, None)
+    }
+
+    /// When to call [`Self::expire`].
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.awaited.values().min().copied()
+    }
+
+    /// Removes the deleted Nodes that have not registered again in time. Returns true if there were any.
+    pub fn expire(&mut self, now: Instant) -> bool {
+        let overdue = self.awaited.iter().filter(|(_, deadline)| **deadline <= now);
+        let overdue: Vec<_> = overdue.map(|(name, _)| name.clone()).collect();
+        for name in &overdue {
+            self.set(name.clone(), None);
+        }
+        !overdue.is_empty()
+    }
+
     /// Stores a whole list. Returns true if that is a change.
-    pub fn replace(&mut self, all: Announcements) -> bool {
+    pub fn replace(&mut self, mut all: Announcements, now: Instant) -> bool {
+        self.awaited.retain(|name, _| !all.contains_key(name));
+        for (name, node) in &self.all {
+            if node.is_reregistering && !all.contains_key(name) {
+                self.awaited.entry(name.clone()).or_insert(now + REREGISTERS_WITHIN);
+                all.insert(name.clone(), node.clone());
+            }
+        }
         let differs = all != self.all;
         if differs {
-            *self = Self { all, latest: VecDeque::new(), changes: self.changes + 1 };
+            self.all = all;
+            self.latest.clear();
+            self.changes += 1;
         }
         differs
     }
@@ -88,7 +129,7 @@ impl Change {
         let peer_change = PeerChange { before: peer(&self.before).ok()?, after: peer(&self.after).ok()? };
         let affects_no_other = self.name != own_name
             && peer_change.before.iter().all(|peer| claims.release(peer))
-            && peer_change.after.iter().all(|peer| claims.add(peer.subnet, peer.mac));
+            && peer_change.after.iter().all(|peer| claims.add(peer.subnets(), peer.mac));
         affects_no_other.then_some(peer_change)
     }
 }
@@ -118,7 +159,7 @@ mod tests {
         host::mac::Mac,
         network::{
             overlay::tests::overlay,
-            peers::{peers, tests::announcement_of},
+            peers::{REREGISTERING, peers, tests::announcement_of},
         },
     };
 
@@ -179,11 +220,32 @@ mod tests {
         for number in 0..=KEPT_CHANGES {
             assert!(nodes.set(number.to_string(), Some(Announcement::default())));
         }
-        assert!(!nodes.set("0".into(), Some(Announcement::default())) && !nodes.replace(nodes.all().clone()));
+        assert!(!nodes.set("0".into(), Some(Announcement::default())));
+        assert!(!nodes.replace(nodes.all().clone(), Instant::now()));
         let name = |changes| nodes.change_after(changes).map(|change| change.name.as_str());
         assert_eq!([0, 1, 256, 257].map(name), [None, Some("1"), Some("256"), None]);
-        assert!(nodes.replace(Announcements::new()));
+        assert!(nodes.replace(Announcements::new(), Instant::now()));
         assert_eq!((nodes.changes(), nodes.change_after(257)), (258, None));
+    }
+
+    #[test]
+    fn a_node_that_is_to_register_again_outlasts_its_deletion_for_a_while() {
+        let marked = announcement_of(&json!({"metadata": {"annotations": {REREGISTERING: ""}}}));
+        let now = Instant::now();
+        let deadline = now + REREGISTERS_WITHIN;
+        let mut nodes = Nodes::default();
+        for name in ["returns", "stays-away", "deleted-unseen"] {
+            nodes.set(name.into(), Some(marked.clone()));
+        }
+        nodes.set("removed".into(), Some(announcement(2, 2, 2)));
+        assert_eq!(["returns", "stays-away", "removed"].map(|name| nodes.delete(name.into(), now)), [false, false, true]);
+        assert!(!nodes.replace(Announcements::new(), now) && !nodes.expire(now));
+        assert_eq!((nodes.all().len(), nodes.next_expiry()), (3, Some(deadline)));
+
+        nodes.set("returns".into(), Some(announcement(3, 3, 3)));
+        assert!(nodes.expire(deadline));
+        assert_eq!(Vec::from_iter(nodes.all().keys()), ["returns"]);
+        assert_eq!(nodes.next_expiry(), None);
     }
 
     #[test]

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use evenkeel_config::IpFamily;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Chain {
     /// The family and the name, as in `ip filter`.
@@ -21,8 +23,18 @@ pub struct Rule {
 }
 
 impl Chain {
-    pub fn forwards_ipv4(&self) -> bool {
-        self.hook.as_deref() == Some("forward") && (self.table.starts_with("ip ") || self.table.starts_with("inet "))
+    /// It is a forward chain for IP packets.
+    pub fn forwards(&self) -> bool {
+        self.hook.as_deref() == Some("forward") && IpFamily::ALL.into_iter().any(|family| self.sees(family))
+    }
+
+    pub fn sees(&self, family: IpFamily) -> bool {
+        self.table.split_once(' ').is_some_and(|(kind, _)| kind == "inet" || kind == family.nft_name())
+    }
+
+    /// The name of its table, without the family.
+    pub fn table_name(&self) -> &str {
+        self.table.split_once(' ').map_or("", |(_, name)| name)
     }
 
     /// firewalld drops by policy only for the moment of a reload, in a table that no one else may change.

@@ -1,11 +1,12 @@
 //! The nftables rules of the built-in pod network.
 
+use evenkeel_config::IpFamily;
 use evenkeel_plan::network::{
     DesiredNetwork,
     host_ports::{Attachment, HostPort},
     open_chain,
     ranges::Ranges,
-    replace_table, ruleset,
+    replace_table, ruleset, table_name,
 };
 use insta::assert_snapshot;
 use serde_json::json;
@@ -18,13 +19,17 @@ fn wanted(yaml: &str) -> DesiredNetwork {
     DesiredNetwork {
         provider: network.provider,
         vxlan: network.vxlan,
-        pod_cidr: ranges.pods,
-        node_subnet: ranges.first_subnet(),
+        pod_ranges: ranges.pod_ranges(),
+        node_subnets: ranges.first_subnets(),
     }
 }
 
 fn transaction(yaml: &str, ports: &[HostPort]) -> String {
-    replace_table(wanted(yaml).table(ports).as_deref())
+    transaction_in(IpFamily::V4, yaml, ports)
+}
+
+fn transaction_in(family: IpFamily, yaml: &str, ports: &[HostPort]) -> String {
+    replace_table(&table_name(family), wanted(yaml).table(family, ports).as_deref())
 }
 
 #[test]
@@ -47,6 +52,19 @@ fn table_with_host_ports() {
 }
 
 #[test]
+fn ipv6_table_with_host_ports() {
+    let attachment = json!({
+        "containerId": "a",
+        "capabilityArgs": {"portMappings": [{"HostPort": 80, "ContainerPort": 8080, "Protocol": "tcp"}]},
+        "result": {"ips": [{"address": "fd00:244::5/64"}]},
+    });
+    let attachment: Attachment = serde_json::from_value(attachment).unwrap();
+    let yaml = "network: {podCIDRs: ['fd00:244::/56'], serviceCIDRs: ['fd00:96::/112']}";
+    assert_eq!(wanted(yaml).table(IpFamily::V4, &[]), None);
+    assert_snapshot!(transaction_in(IpFamily::V6, yaml, &attachment.host_ports()));
+}
+
+#[test]
 fn no_table_without_pod_network() {
     assert_snapshot!(transaction("network: {provider: none}", &[]));
 }
@@ -55,6 +73,6 @@ fn no_table_without_pod_network() {
 fn forward_chain_that_drops() {
     let listing = "table ip filter {\n\tchain FORWARD {\n\t\ttype filter hook forward priority 0; policy drop;\n\t}\n}";
     let chains = ruleset::parse(listing);
-    let commands = open_chain(&chains[0], wanted(DEFAULTS).routed_range());
+    let commands = open_chain(&chains[0], &wanted(DEFAULTS).routed_ranges());
     assert_snapshot!(commands.join("\n"));
 }

@@ -25,7 +25,7 @@ use kube::{
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
-    time::{Instant, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 use tracing::debug;
 
@@ -137,11 +137,16 @@ impl WatchTask {
         let mut schedulability = SchedulabilityByNode::new();
         let mut doing = "list the Nodes";
         loop {
+            let expiry = self.cache.borrow().as_ref().ok().and_then(|cache| cache.announcements.next_expiry());
             let event = tokio::select! {
                 event = events.try_next() => event.failed_to(doing)?,
                 () = &mut watch_works, if self.failing_since.is_some() => {
                     self.failing_since = None;
                     self.publish_failure(None);
+                    continue;
+                }
+                () = sleep_until(expiry.map_or_else(Instant::now, Instant::from_std)), if expiry.is_some() => {
+                    self.update(|cache| cache.announcements.expire(Instant::now().into_std()));
                     continue;
                 }
             };
@@ -161,7 +166,7 @@ impl WatchTask {
                 }),
                 Some(Event::Delete(Watched { view: node, .. })) => self.update(|cache| {
                     cache.schedulability.remove(&node.metadata.name);
-                    cache.announcements.set(node.metadata.name, None)
+                    cache.announcements.delete(node.metadata.name, Instant::now().into_std())
                 }),
                 None => return Ok(()),
             }
@@ -172,7 +177,7 @@ impl WatchTask {
         self.cache.send_if_modified(|cache| {
             let is_first_list = cache.is_err();
             let mut nodes = cache.as_mut().map(std::mem::take).unwrap_or_default();
-            let has_changed = nodes.announcements.replace(announcements);
+            let has_changed = nodes.announcements.replace(announcements, Instant::now().into_std());
             nodes.schedulability = schedulability;
             *cache = Ok(nodes);
             is_first_list || has_changed

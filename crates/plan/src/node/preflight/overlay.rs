@@ -1,4 +1,8 @@
-//! Checks that the overlay's device, port and file are free.
+//! Checks that the overlay's device, port and file are free, and that it is wide enough for IPv6.
+
+use std::net::IpAddr;
+
+use evenkeel_config::{IpFamily, Network, Provider};
 
 use super::Needs;
 use crate::{
@@ -6,7 +10,10 @@ use crate::{
         checks::Finding,
         facts::{Facts, Interface},
     },
-    network::overlay::{SUBNET_ENV, SUBNET_ENV_DIRECTORY, device_name},
+    network::{
+        overlay::{IPV6_MIN_MTU, SUBNET_ENV, SUBNET_ENV_DIRECTORY, device_name, overhead, pod_mtu, underlay},
+        tunnels::too_narrow_for_ipv6,
+    },
 };
 
 pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
@@ -14,7 +21,8 @@ pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         return Vec::new();
     }
     let vxlan = &needs.network.vxlan;
-    let mut findings = Vec::new();
+    let narrow = check_mtu(facts, &needs.network, needs.identity.address, needs.overlay_interface.as_deref());
+    let mut findings = Vec::from_iter(narrow);
     let device = device_name(vxlan);
     let port = vxlan.port;
     let claimed = needs.claims.as_ref().map(|claims| claims.overlay_devices.clone()).unwrap_or_default();
@@ -58,10 +66,26 @@ pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     findings
 }
 
+pub(super) fn check_mtu(
+    facts: &Facts,
+    network: &Network,
+    address: IpAddr,
+    overlay_interface: Option<&str>,
+) -> Option<Finding> {
+    IpFamily::V6.first_range(&network.pod_cidrs).filter(|_| network.provider != Provider::None)?;
+    let link = underlay(overlay_interface, address, &facts.interfaces).ok()?.link;
+    let family = network.primary_family();
+    let mtu = pod_mtu(&network.vxlan, link.mtu, family);
+    if mtu >= IPV6_MIN_MTU {
+        return None;
+    }
+    let needed = IPV6_MIN_MTU + overhead(family);
+    let fix = format!("raise the MTU of {} to {needed}, or set `overlayInterface` to a link that has that", link.name);
+    Some(Finding::failure(too_narrow_for_ipv6(&link.name, mtu), fix))
+}
+
 #[cfg(test)]
 mod tests {
-    use evenkeel_config::Provider;
-
     use super::*;
     use crate::{
         host::facts::{Holder, Listener, Tunnel},
@@ -95,6 +119,22 @@ mod tests {
         needs.network.provider = Provider::None;
         assert!(messages(&facts, &needs).is_empty());
         assert!(record(&facts, &needs).overlay_devices.is_empty());
+    }
+
+    #[test]
+    fn an_underlay_must_leave_ipv6_pods_1280_bytes() {
+        let with_mtu = |mtu, has_ipv6| {
+            let (mut facts, mut needs) = good_host();
+            for link in &mut facts.interfaces {
+                link.mtu = mtu;
+            }
+            if has_ipv6 {
+                needs.network.pod_cidrs.push("fd00:244::/56".parse().unwrap());
+            }
+            messages(&facts, &needs).concat()
+        };
+        assert_eq!([with_mtu(1280, false), with_mtu(1330, true)], ["", ""]);
+        assert!(with_mtu(1329, true).ends_with("leaves pods an MTU of 1279, and IPv6 needs 1280"));
     }
 
     #[test]
