@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
     net::IpAddr,
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -18,28 +17,12 @@ use evenkeel_plan::{
 
 use super::store::running_tasks;
 use crate::{
-    attachments::{Stamp, stamp},
-    binaries,
-    facts::names_in,
-    files, procfs,
+    attachments::{self, Reading},
+    binaries, files,
 };
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const DETACH_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// Differs once a result or a lease has changed.
-#[derive(PartialEq)]
-pub struct CniStamp(Vec<(String, Stamp)>);
-
-impl CniStamp {
-    pub fn take() -> Self {
-        let mut stamps = Vec::new();
-        for directory in [CNI_RESULTS.into(), leases()] {
-            stamps.extend(names_in(&directory).into_iter().map(|name| (name.clone(), stamp(&directory.join(name)))));
-        }
-        Self(stamps)
-    }
-}
 
 pub fn result(name: &str) -> PathBuf {
     Path::new(CNI_RESULTS).join(name)
@@ -63,18 +46,13 @@ pub fn write_lease(address: IpAddr, content: &str) -> Result<()> {
     files::ensure_file(&lease(address), content.as_bytes(), 0o600).map(drop)
 }
 
-pub fn observe(sandboxes: &BTreeSet<String>) -> ObservedCni {
-    let addresses = names_in(&leases()).into_iter().filter_map(|name| name.parse().ok());
-    ObservedCni {
-        leases: addresses.map(|address| (address, procfs::text(lease(address)))).collect(),
-        results: our_results(sandboxes),
-        running: running_tasks(),
-    }
+pub fn observe(reading: &Reading, sandboxes: &BTreeSet<String>) -> ObservedCni {
+    ObservedCni { leases: reading.leases.clone(), results: our_results(reading, sandboxes), running: running_tasks() }
 }
 
-fn our_results(sandboxes: &BTreeSet<String>) -> BTreeMap<String, Vec<u8>> {
-    let names = names_in(Path::new(CNI_RESULTS)).into_iter().filter(|name| cni::is_ours(name, sandboxes));
-    names.filter_map(|name| fs::read(result(&name)).ok().map(|content| (name, content))).collect()
+fn our_results(reading: &Reading, sandboxes: &BTreeSet<String>) -> BTreeMap<String, Vec<u8>> {
+    let ours = reading.results.iter().filter(|(name, _)| cni::is_ours(name, sandboxes));
+    ours.map(|(name, content)| (name.clone(), content.to_vec())).collect()
 }
 
 /// Has the plugins release each sandbox's addresses and host ports, for a containerd that no longer can.
@@ -83,7 +61,7 @@ fn our_results(sandboxes: &BTreeSet<String>) -> BTreeMap<String, Vec<u8>> {
 pub(super) fn detach(sandboxes: &BTreeSet<String>) {
     let deadline = Instant::now() + DETACH_TIMEOUT;
     let mut hanging = BTreeSet::new();
-    for content in our_results(sandboxes).values() {
+    for content in our_results(&attachments::read(), sandboxes).values() {
         for call in cni::delete_calls(content).unwrap_or_default() {
             if Instant::now() < deadline && !hanging.contains(&call.plugin) && run(&call).is_err() {
                 hanging.insert(call.plugin);
@@ -100,7 +78,7 @@ fn run(call: &PluginCall) -> Result<binaries::Output> {
 
 /// Removes the results and leases of sandboxes that have ended.
 pub(super) fn forget(sandboxes: &BTreeSet<String>) -> Result<()> {
-    let observed = observe(sandboxes);
+    let observed = observe(&attachments::read(), sandboxes);
     let leases = observed.leases.iter().filter(|(_, lease)| sandboxes.contains(cni::holder(lease)));
     for path in observed.results.keys().map(|name| result(name)).chain(leases.map(|(address, _)| lease(*address))) {
         files::remove_file(&path)?;

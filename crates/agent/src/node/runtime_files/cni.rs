@@ -8,10 +8,8 @@ use std::{
 
 use anyhow::Result;
 use evenkeel_host::{
-    containerd::{
-        cni_files::{self, CniStamp},
-        store::Store,
-    },
+    attachments::{self, Reading},
+    containerd::{cni_files, store::Store},
     files, set_aside,
 };
 use evenkeel_plan::node::{
@@ -30,7 +28,7 @@ pub struct CniFiles(Arc<Mutex<Check>>);
 struct Check {
     store: Store,
     /// The files as they were when nothing was wrong.
-    sound: Option<CniStamp>,
+    sound: Option<Arc<Reading>>,
     found_at: BTreeMap<Finding, Instant>,
     known: KnownResults,
 }
@@ -57,15 +55,15 @@ impl Reconciler for CniFiles {
 
 impl Check {
     fn run(&mut self, containerd_runs: bool) -> Result<()> {
-        let stamp = Some(CniStamp::take());
-        if stamp == self.sound {
+        let reading = attachments::read();
+        if self.sound.as_ref().is_some_and(|sound| Arc::ptr_eq(sound, &reading)) {
             return Ok(());
         }
-        let observed = cni_files::observe(&self.store.sandboxes());
+        let observed = cni_files::observe(&reading, &self.store.sandboxes());
         let mut found = findings(&observed);
         found.extend(self.known.update(&observed).into_iter().map(Finding::LostResult));
         self.found_at.retain(|finding, _| found.contains(finding));
-        self.sound = stamp.filter(|_| found.is_empty());
+        self.sound = found.is_empty().then_some(reading);
         let mut repaired = Vec::new();
         let mut outcome = Ok(());
         for finding in found {
