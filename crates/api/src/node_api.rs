@@ -4,12 +4,12 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
 use evenkeel_config::{Component, Config, Secret};
 use evenkeel_pki::{CertificateAuthority, Sealed};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -56,6 +56,8 @@ pub const OVERVIEW: &str = "/v1/overview";
 pub const DIRECTORY: &str = "/v1/directory";
 /// For any member. GET gives the `Inventory` of local volumes. A worker gets only its own part.
 pub const VOLUMES: &str = "/v1/volumes";
+/// For any member. POST `FeedRequest` gives the next `Page` of NetworkPolicies, and of what they select by.
+pub const NETWORK_POLICIES: &str = "/v1/network-policies";
 /// POST [`NodeRequest`] gives its [`Outcome`] so far. It can be repeated. A worker can request only for itself.
 pub const NODE_REQUEST: &str = "/v1/wish";
 
@@ -221,9 +223,12 @@ pub struct Heartbeat {
     #[serde(rename = "posts")]
     pub etcd_members: Option<BTreeMap<Component, MemberReport>>,
     /// The address that the node has now.
-    pub address: Option<Ipv4Addr>,
+    pub address: Option<IpAddr>,
+    /// Counts only together with `address`. Absent then: the node has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_address: Option<IpAddr>,
     /// Sent in place of `address`, once the controller has refused a heartbeat with that address.
-    pub refused_address: Option<Ipv4Addr>,
+    pub refused_address: Option<IpAddr>,
     /// Its part in rollouts.
     #[serde(rename = "course")]
     pub rollout_progress: Option<RolloutReport>,
@@ -319,7 +324,9 @@ pub struct NodeInfo {
     pub role: Role,
     pub phase: Phase,
     pub maintenance: Maintenance,
-    pub pod_subnet: Ipv4Net,
+    pub pod_subnet: IpNet,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_pod_subnet: Option<IpNet>,
     pub healthy: bool,
     /// Its agent has answered.
     pub answers: bool,
@@ -336,6 +343,12 @@ pub struct NodeInfo {
     pub kubernetes: Option<String>,
     /// What is wrong with it, or what it waits for.
     pub reason: Option<String>,
+}
+
+impl NodeInfo {
+    pub fn pod_subnets(&self) -> Vec<IpNet> {
+        std::iter::once(self.pod_subnet).chain(self.secondary_pod_subnet).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

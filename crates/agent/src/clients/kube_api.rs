@@ -57,6 +57,7 @@ pub struct ListPage<T> {
     pub items: Vec<T>,
     /// The parameters for the next page, unless this is the last.
     pub next: Option<ListParams>,
+    pub resource_version: String,
 }
 
 pub async fn list_page<T: DeserializeOwned>(
@@ -72,7 +73,8 @@ pub async fn list_page<T: DeserializeOwned>(
     let list: List<T> = api.clone().into_client().request(request).await?;
     let token = list.metadata.continue_.filter(|token| !token.is_empty());
     let next = token.map(|token| params.clone().continue_token(&token));
-    Ok(ListPage { items: list.items.unwrap_or_default(), next })
+    let resource_version = list.metadata.resource_version.unwrap_or_default();
+    Ok(ListPage { items: list.items.unwrap_or_default(), next, resource_version })
 }
 
 pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Value>> {
