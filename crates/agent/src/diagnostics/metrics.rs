@@ -12,7 +12,11 @@ use evenkeel_api::{
     layout::Layout,
     status::{Progress, Status},
 };
-use evenkeel_plan::diagnostics::metrics;
+use evenkeel_host::netlink::nftables;
+use evenkeel_plan::{
+    diagnostics::metrics::{self, Drops},
+    network::{guard, policy},
+};
 use tokio::{
     net::TcpListener,
     sync::{Mutex, watch},
@@ -65,5 +69,12 @@ impl Reconciler for Metrics {
 }
 
 fn page(layout: &Layout, status: &Status) -> Result<String> {
-    Ok(metrics::page(status, &diagnostics::dates(layout, &stored::existing_node(layout)?)?))
+    Ok(metrics::page(status, &diagnostics::dates(layout, &stored::existing_node(layout)?)?, &drops()))
+}
+
+/// A table that is absent, or cannot be read, has no counters.
+pub fn drops() -> Drops {
+    // The guard's constant begins with its family.
+    let counters = |table: &str| nftables::counters(table.rsplit(' ').next().unwrap_or(table)).unwrap_or_default();
+    Drops { network_policy: counters(policy::TABLE), guard: counters(guard::TABLE) }
 }

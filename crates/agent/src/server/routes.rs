@@ -25,7 +25,7 @@ use crate::{
         shared_read::SharedRead,
     },
     diagnostics::overview,
-    kubernetes::routes,
+    kubernetes::{cluster_dns::ClusterDns, routes},
     membership::{join_routes, member_routes, token_routes},
     rollout, site,
     storage::inventory,
@@ -36,7 +36,7 @@ pub type Answer<T> = Result<Json<T>, Refuse>;
 /// What the routes keep between requests.
 pub struct RouteState {
     pub cluster_store: ClusterStore,
-    pub dns: SharedRead<bool>,
+    pub dns: SharedRead<ClusterDns>,
     pub overview: SharedRead<node_api::Overview>,
     pub node_objects: SharedRead<join_routes::NodeObjects>,
     pub probes: member_routes::ProbeLocks,

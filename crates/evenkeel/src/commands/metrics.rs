@@ -21,7 +21,7 @@ impl Args {
         } else {
             let (layout, node) = session::this_node()?;
             let status = session::next_status(&mut session::watch()?)?;
-            output::data(metrics::page(&status, &diagnostics::dates(&layout, &node)?))?;
+            output::data(metrics::page(&status, &diagnostics::dates(&layout, &node)?, &diagnostics::metrics::drops()))?;
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -1,14 +1,13 @@
-//! Reads the outline of an nftables table, at a small part of the cost of running `nft`.
+//! Reads the outline and the counters of an nftables table, at a small part of the cost of running `nft`.
 
-use std::io;
+use std::{collections::BTreeMap, io};
 
+use evenkeel_config::IpFamily;
 use evenkeel_plan::components::kube_proxy_repair::{ObservedChain, ObservedTable};
-use rtnetlink::{
-    packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NlasIterator},
-    sys::{Socket, protocols::NETLINK_NETFILTER},
-};
+use rtnetlink::packet_core::NLM_F_DUMP;
 
-use super::messages;
+pub(super) use super::netfilter::message_type;
+use super::netfilter::{Netfilter, attribute, attributes_of, text_attribute};
 
 // The attributes of linux/netfilter/nf_tables.h. The first of each message names its table.
 const TABLE: u16 = 1;
@@ -17,26 +16,27 @@ const CHAIN_NAME: u16 = 3;
 const CHAIN_HOOK: u16 = 4;
 const CHAIN_USE: u16 = 6;
 const RULE_CHAIN: u16 = 2;
-/// Netlink's header, and then netfilter's.
-const HEADERS: usize = 20;
+const OBJECT_NAME: u16 = 2;
+const OBJECT_DATA: u16 = 4;
+const COUNTER_PACKETS: u16 = 2;
 
-/// The table of this name in the `ip` family, without its chains.
-pub fn table(name: &str) -> io::Result<Option<ObservedTable>> {
+/// The table of this name in the family `ip` or `ip6`, without its chains.
+pub fn table(family: IpFamily, name: &str) -> io::Result<Option<ObservedTable>> {
     let mut found = None;
-    dump(libc::NFT_MSG_GETTABLE, name, |message| {
-        found = Some(ObservedTable { handle: number(message, TABLE_HANDLE), ..ObservedTable::default() });
+    dump(libc::NFT_MSG_GETTABLE, Some(family), name, |message| {
+        found = Some(ObservedTable { handle: number(attributes_of(message), TABLE_HANDLE), ..Default::default() });
     })?;
     Ok(found)
 }
 
 /// Adds the table's chains. If it changes meanwhile, their numbers may not fit together.
-pub fn read_chains(name: &str, table: &mut ObservedTable) -> io::Result<()> {
-    dump(libc::NFT_MSG_GETCHAIN, name, |message| {
-        let has_hook = attribute(message, CHAIN_HOOK).is_some();
-        let references = number(message, CHAIN_USE).try_into().unwrap_or(u32::MAX);
+pub fn read_chains(family: IpFamily, name: &str, table: &mut ObservedTable) -> io::Result<()> {
+    dump(libc::NFT_MSG_GETCHAIN, Some(family), name, |message| {
+        let has_hook = attribute(attributes_of(message), CHAIN_HOOK).is_some();
+        let references = number(attributes_of(message), CHAIN_USE).try_into().unwrap_or(u32::MAX);
         table.chains.insert(text(message, CHAIN_NAME).into(), ObservedChain { has_hook, rules: 0, references });
     })?;
-    dump(libc::NFT_MSG_GETRULE, name, |message| {
+    dump(libc::NFT_MSG_GETRULE, Some(family), name, |message| {
         if let Some(chain) = table.chains.get_mut(text(message, RULE_CHAIN)) {
             chain.rules += 1;
             // The kernel counts a chain's own rules among its uses.
@@ -45,46 +45,36 @@ pub fn read_chains(name: &str, table: &mut ObservedTable) -> io::Result<()> {
     })
 }
 
-/// Passes on each answer that is about this table.
-fn dump(kind: i32, table: &str, mut each: impl FnMut(&[u8])) -> io::Result<()> {
-    let name = format!("{table}\0");
-    let attribute_length = 4 + name.len();
-    let length = HEADERS + attribute_length.next_multiple_of(4);
-    let mut request = [
-        &(length as u32).to_ne_bytes()[..],
-        &((libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16).to_ne_bytes(),
-        &(NLM_F_REQUEST | NLM_F_DUMP).to_ne_bytes(),
-        &[0; 8],
-        &[libc::NFPROTO_IPV4 as u8, 0, 0, 0],
-        &(attribute_length as u16).to_ne_bytes(),
-        &TABLE.to_ne_bytes(),
-        name.as_bytes(),
-    ]
-    .concat();
-    request.resize(length, 0);
-    let socket = Socket::new(NETLINK_NETFILTER)?;
-    socket.send(&request, 0)?;
-    // The kernel walks the table from its start for each datagram, and fills as much as the last read could take.
-    let mut datagram = Vec::with_capacity(64 << 10);
-    loop {
-        datagram.clear();
-        socket.recv(&mut datagram, 0)?;
-        for message in messages(&datagram) {
-            match message_type(message).map(i32::from) {
-                Some(libc::NLMSG_DONE) => return Ok(()),
-                Some(libc::NLMSG_ERROR) => {
-                    let code = message.get(16..).and_then(|rest| rest.first_chunk()).copied().unwrap_or_default();
-                    return Err(io::Error::from_raw_os_error(i32::from_ne_bytes(code).saturating_neg()));
-                }
-                _ if table_of(message) == table => each(message),
-                _ => {}
-            }
-        }
-    }
+/// In how many families there is a table of this name.
+pub fn count_tables(name: &str) -> io::Result<usize> {
+    let mut count = 0;
+    dump(libc::NFT_MSG_GETTABLE, None, name, |_| count += 1)?;
+    Ok(count)
 }
 
-pub(super) fn message_type(message: &[u8]) -> Option<u16> {
-    Some(u16::from_ne_bytes(*message.get(4..)?.first_chunk()?))
+/// The packets of each named counter, added up over the tables of this name in all families.
+pub fn counters(table: &str) -> io::Result<BTreeMap<String, u64>> {
+    let mut counters = BTreeMap::new();
+    dump(libc::NFT_MSG_GETOBJ, None, table, |message| {
+        let data = attribute(attributes_of(message), OBJECT_DATA).unwrap_or_default();
+        *counters.entry(text(message, OBJECT_NAME).into()).or_default() += number(data, COUNTER_PACKETS);
+    })?;
+    Ok(counters)
+}
+
+/// Passes on each answer that is about this table.
+fn dump(kind: i32, family: Option<IpFamily>, table: &str, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    let family = match family {
+        Some(IpFamily::V4) => libc::NFPROTO_IPV4,
+        Some(IpFamily::V6) => libc::NFPROTO_IPV6,
+        None => libc::NFPROTO_UNSPEC,
+    };
+    let mut nftables = Netfilter::open(libc::NFNL_SUBSYS_NFTABLES)?;
+    nftables.request(kind, NLM_F_DUMP, family as u8, &text_attribute(TABLE, table), |message| {
+        if table_of(message) == table {
+            each(message);
+        }
+    })
 }
 
 pub(super) fn table_of(message: &[u8]) -> &str {
@@ -100,16 +90,11 @@ pub(super) fn chain_of(message: &[u8]) -> &str {
     }
 }
 
-fn attribute(message: &[u8], kind: u16) -> Option<&[u8]> {
-    let found = NlasIterator::new(message.get(HEADERS..)?).map_while(Result::ok).find(|found| found.kind() == kind)?;
-    let length = usize::from(found.length());
-    found.into_inner().get(4..length)
-}
-
 fn text(message: &[u8], kind: u16) -> &str {
-    str::from_utf8(attribute(message, kind).unwrap_or_default()).unwrap_or_default().trim_end_matches('\0')
+    let bytes = attribute(attributes_of(message), kind).unwrap_or_default();
+    str::from_utf8(bytes).unwrap_or_default().trim_end_matches('\0')
 }
 
-fn number(message: &[u8], kind: u16) -> u64 {
-    attribute(message, kind).unwrap_or_default().iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
+fn number(attributes: &[u8], kind: u16) -> u64 {
+    attribute(attributes, kind).unwrap_or_default().iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
 }

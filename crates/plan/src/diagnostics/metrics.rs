@@ -1,12 +1,19 @@
 //! A node's metrics, in Prometheus' text format.
 
-use std::fmt::Write;
+use std::{collections::BTreeMap, fmt::Write};
 
 use evenkeel_api::{
     addons,
     inspection::Dates,
     status::{Progress, StageState, Status},
 };
+
+/// The packets that our nftables counters have counted, by each counter's name.
+#[derive(Default)]
+pub struct Drops {
+    pub network_policy: BTreeMap<String, u64>,
+    pub guard: BTreeMap<String, u64>,
+}
 
 #[derive(Default)]
 struct Page(String);
@@ -35,7 +42,7 @@ fn count(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-pub fn page(status: &Status, dates: &Dates) -> String {
+pub fn page(status: &Status, dates: &Dates, drops: &Drops) -> String {
     let mut page = Page::default();
     page.add("agent_info", "The agent's version.", "version", [(status.agent.version.clone(), 1)]);
     page.single("node_healthy", "Whether the node has converged and is verified.", Some(status.healthy.into()));
@@ -51,6 +58,12 @@ pub fn page(status: &Status, dates: &Dates) -> String {
 
     let repairs = status.agent.repairs.iter().map(|(kind, made)| (kind.clone(), (*made).into()));
     page.add("repairs_total", "How often this agent has repaired drift.", "kind", repairs);
+
+    let packets = |(counter, packets): (&String, &u64)| (counter.clone(), count(*packets));
+    let help = "Packets that the rules for NetworkPolicies have dropped.";
+    page.add("network_policy_dropped_packets_total", help, "reason", drops.network_policy.iter().map(packets));
+    let help = "Packets from outside the cluster that were kept from the tunnel, from pods and Services, or from etcd.";
+    page.add("guard_dropped_packets_total", help, "to", drops.guard.iter().map(packets));
 
     let components = || status.components.iter();
     let health = components().map(|component| (component.name.to_string(), component.healthy.into()));
@@ -116,7 +129,7 @@ mod tests {
         status.agent.repairs.insert("file".into(), 3);
         status.stages.push(Stage { name: "network".into(), state: StageState::Working, reason: None });
         let state = ConditionState::Retrying;
-        status.conditions.push(ConditionStatus { name: "leader".into(), stage: None, state, reason: None, hint: None });
+        status.conditions.push(ConditionStatus { name: "leader".into(), kind: None, stage: None, state, reason: None, hint: None });
         let rebuilds = vec![Rebuild { at: 40, cause: Cause::Damaged, member: String::new() }];
         let name = Component::Etcd;
         let condition = String::new();
@@ -131,8 +144,11 @@ mod tests {
         };
         let certificates = vec![certificate("ca", None, Some(70)), certificate("kubelet", Some(60), None)];
         let backups = Some(Backups { every: 10, newest: Some(50), since: 5 });
-        let page = page(&status, &Dates { certificates, backups });
+        let drops = Drops { network_policy: [("ingress".into(), 7)].into(), guard: [("tunnel".into(), 8)].into() };
+        let page = page(&status, &Dates { certificates, backups }, &drops);
         for sample in [
+            r#"network_policy_dropped_packets_total{reason="ingress"} 7"#,
+            r#"guard_dropped_packets_total{to="tunnel"} 8"#,
             r#"component_restarts_total{component="etcd"} 2"#,
             r#"repairs_total{kind="file"} 3"#,
             r#"etcd_rebuilds{member="etcd"} 1"#,

@@ -10,6 +10,7 @@ use evenkeel_plan::{
     etcd::local_members,
     node::stages::{NodeProgress, Prerequisites},
     recovery::safeguards::Restriction,
+    rollout::registration,
 };
 
 use super::{NodeLoop, wanted};
@@ -58,6 +59,9 @@ impl NodeLoop {
             has_worked: node.generations.last_good.is_some(),
         };
         let lacks = restriction.as_ref().map(Restriction::reason).or(progress.lacks(component, &prerequisites));
+        let lacks = lacks.or(registration::obstacle(node, component));
+        let awaits_rules = !self.supervisor.is_running(component) && self.reconcilers.awaits_packet_filter(component);
+        let lacks = lacks.or(awaits_rules.then_some("waiting for the packet filter"));
         let repair = || self.reconcilers.runtime_files.obstacle(component, &self.supervisor);
         observed.lacks = lacks.map(String::from).or_else(repair);
         observed

@@ -156,6 +156,7 @@ impl Reconcilers {
         let heartbeat = Heartbeat {
             profile: if has_given_up { None } else { applied.map(|applied| applied.profile.clone()) },
             address: (applied.is_some() && !is_joining).then_some(node.identity.address),
+            secondary_address: node.identity.secondary_address,
             refused_address: None,
             etcd_members: applied
                 .and_then(|applied| local_members::reports(node, &applied.etcd_members, &self.etcd_findings)),
@@ -196,6 +197,7 @@ fn node_object_input(local: &Local, supervisor: &Supervisor) -> Option<node_obje
     Some(node_object::Input {
         registration: Registration::of(&generation.config.cluster, generation.node()),
         entry: (me.profile.clone(), me.phase.is_joining()),
+        subnets: me.pod_subnets(),
         kubelet: supervisor.healthy_pid(Component::Kubelet),
     })
 }

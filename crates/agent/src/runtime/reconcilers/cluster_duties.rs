@@ -29,6 +29,9 @@ impl Reconcilers {
         self.set_objects_input(local, is_serving && has_api);
         self.has_bound_admins |= is_serving && self.objects.condition.get().done().is_some();
 
+        // It waits for nothing, because a node that has booted lets no pod connect until it has been answered.
+        self.policy_feed.set_input(local.node.serves().then_some(()));
+
         let may_use_api = is_serving && has_api && self.has_bound_admins;
         self.provisioner.set_input((may_use_api && dns_image.is_some()).then_some(()));
         self.dns_rebalance.set_input((may_use_api && !local.node.cluster.is_alone()).then_some(()));

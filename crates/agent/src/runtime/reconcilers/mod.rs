@@ -17,8 +17,8 @@ use evenkeel_api::membership::Role;
 use evenkeel_config::Component;
 use evenkeel_plan::{
     etcd::health::Finding,
-    network::probe,
-    node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, PRESSURE, StageName},
+    network::{guard, probe},
+    node::conditions::{Affects, BACKUPS, COMPONENTS, DISKS, MEMBERSHIP, PODS, PRESSURE, ROUTING, StageName, VERIFICATION},
 };
 use tokio::sync::watch;
 
@@ -49,7 +49,14 @@ use crate::{
     kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
     network::{
-        Network, cni_config::CniConfig, dns_relay::DnsRelay, firewall::Firewall, overlay::Overlay, probe::NetworkProbe,
+        Network,
+        cni_config::CniConfig,
+        dns_relay::DnsRelay,
+        firewall::Firewall,
+        guard::Guard,
+        overlay::Overlay,
+        policy::{NetworkPolicies, feed::PolicyFeed},
+        probe::NetworkProbe,
         routing::Routing,
     },
     node::{
@@ -94,6 +101,9 @@ pub struct Reconcilers {
     overlay: Handle<Overlay>,
     kube_proxy_rules: Handle<KubeProxyRules>,
     firewall: Handle<Firewall>,
+    guard: Handle<Guard>,
+    network_policy: Handle<NetworkPolicies>,
+    network_policy_sync: ConditionHandle,
     node_api: Handle<Listener>,
     record: Handle<Record>,
     archives: Handle<Archives>,
@@ -144,6 +154,7 @@ pub struct Reconcilers {
     leader: Handle<Leader>,
     provisioner: Handle<VolumeProvisioner>,
     dns_rebalance: Handle<DnsRebalance>,
+    policy_feed: Handle<PolicyFeed>,
     unwanted_addons: Handle<RemovedAddons>,
     kept_content: Handle<KeptContent>,
     pub addons: Addons,
@@ -157,7 +168,7 @@ pub struct Reconcilers {
     known_assets: watch::Sender<Known>,
     known_for_staging: watch::Sender<Known>,
     watched_etcd: watch::Sender<Option<WatchedMembers>>,
-    other_controllers: watch::Sender<Vec<std::net::SocketAddr>>,
+    other_controllers: watch::Sender<guard::Controllers>,
 
     pub safeguards: Safeguards,
     /// What the health check has found of each local etcd member, as of this pass.
@@ -196,6 +207,8 @@ impl Reconcilers {
         let pending_events = PendingEvents::default();
 
         let epochs = Epochs::new(store());
+        let guard = Guard::new(local, other_controllers.subscribe(), epochs.callers());
+        let policy_feed = PolicyFeed::new(store());
         let volume_mounts = VolumeMounts::new(layout());
         let replicator = Replicator { cluster_store: store(), controllers: controllers() };
         let required_content = RequiredContent::new(replicator.clone());
@@ -206,7 +219,7 @@ impl Reconcilers {
             .merge(routes::router(published_status.subscribe(), layout()))
             .merge(volume_mounts.router(published_status.subscribe()));
         if local.node.role == Role::Controller {
-            routes = routes.merge(cluster_store.router()).merge(replicator.router());
+            routes = routes.merge(cluster_store.router()).merge(replicator.router()).merge(policy_feed.router());
         }
         let assets = Assets::new(local.layout.store(), known_assets.subscribe());
         let staging = Assets::new(local.layout.store(), known_for_staging.subscribe());
@@ -241,6 +254,9 @@ impl Reconcilers {
                 KubeProxyRules,
             ),
             firewall: registry.start("firewall", CORE, NodeCommands, firewall),
+            guard: registry.start("guard", CORE, NodeCommands, guard),
+            network_policy: registry.start("network-policy", HEALTH, NodeCommands, NetworkPolicies::new(controllers())),
+            network_policy_sync: registry.condition("network-policy-sync", CORE.gates_verification()),
             node_api: registry.start(
                 "node-api",
                 CORE,
@@ -261,14 +277,14 @@ impl Reconcilers {
             required_content: registry.start("addon-content", ADDONS, NodeCommands, required_content),
             network_probe: registry.start(probe::CONDITION, ADDONS, NodeCommands, network_probe),
             // A command asks for a new verification through its input.
-            verification: registry.start("verification", ADDONS, Nothing, verify),
+            verification: registry.start(VERIFICATION, ADDONS, Nothing, verify),
             dns: registry.condition("dns", ADDONS),
             membership: registry.condition(MEMBERSHIP, ADDONS.fails_change()),
 
             // The node's other work.
             heartbeat: registry.start("heartbeat", NO_STAGE, Nothing, heartbeats),
             reach: registry.start("control-plane-probe", NO_STAGE, Nothing, ReachProbe(clients())),
-            routing: registry.start("routing", NO_STAGE, NodeCommands, Routing::default()),
+            routing: registry.start(ROUTING, NO_STAGE, NodeCommands, Routing::default()),
             metrics: registry.start("metrics", NO_STAGE, Nothing, metrics),
             dns_relay: registry.start("dns-relay", NO_STAGE, Nothing, DnsRelay),
             volume_mounts: registry.start("volume-mounts", NO_STAGE, Nothing, volume_mounts),
@@ -294,7 +310,7 @@ impl Reconcilers {
             etcd_maintenance: registry.start("etcd-maintenance", NO_STAGE, Nothing, etcd_maintenance),
             etcd_events: registry.start("etcd-events", NO_STAGE, Nothing, etcd_events),
             disk_reserve: registry.start("etcd-disk-reserve", NO_STAGE, Nothing, DiskReserve::default()),
-            backups: registry.start("backups", NO_STAGE, Nothing, Snapshots::new(clients(), layout())),
+            backups: registry.start(BACKUPS, NO_STAGE, Nothing, Snapshots::new(clients(), layout())),
 
             // The node's part in a rollout.
             assignment: registry.start("next-generation", NO_STAGE, Nothing, FetchAssignment(controllers())),
@@ -312,6 +328,7 @@ impl Reconcilers {
             leader: registry.start("leader", NO_STAGE, Nothing, Leader::new(store())),
             provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, VolumeProvisioner::new(store())),
             dns_rebalance: registry.start("dns-rebalance", NO_STAGE, Nothing, DnsRebalance::new(store())),
+            policy_feed: registry.start("network-policy-feed", NO_STAGE, Nothing, policy_feed),
             unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, RemovedAddons(store())),
             kept_content: registry.start("earlier-addon-content", NO_STAGE, Nothing, KeptContent::new(replicator)),
             addons: Addons::default(),

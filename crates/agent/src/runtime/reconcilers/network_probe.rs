@@ -28,7 +28,8 @@ impl Reconcilers {
             self.network_probe.skip();
             return local.node.passes_network_probe;
         }
-        let is_set_up = progress.network.done().is_some() && self.overlay.condition.get().done().is_some();
+        let is_set_up = progress.network.done().is_some() && self.overlay.condition.get().done().is_some()
+            && self.network_policy_sync.get().done().is_some();
         let is_verified = self.verification.condition.get().done().is_some();
         let applied = local.applied_in_cluster().filter(|_| is_set_up);
         let input = applied.map(|applied| input(local, applied, supervisor, progress, is_verified));
@@ -52,7 +53,7 @@ fn input(
     let identity = Identity { name, overlay, key: node.key.clone(), node_api: node.own_node_api() };
     let ranges = &applied.ranges;
     let registered = progress.registered().filter(|_| supervisor.is_healthy(Component::KubeProxy));
-    let has_dns = registered.is_some_and(|registered| registered.has_cluster_dns && registered.dns_is_available);
+    let has_dns = registered.is_some_and(probe::dns_policies::is_tested);
     let dns = has_dns.then(|| DnsTarget {
         server: ranges.dns_service(),
         name: api_service_name(&applied.generation.config.cluster),

@@ -8,12 +8,15 @@ use evenkeel_api::{
 };
 use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
-use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, node::stages::NodeProgress};
+use evenkeel_plan::{
+    components::leader_election::ELECTED, diagnostics::metrics, network::policy_feed::enforcement,
+    node::stages::NodeProgress,
+};
 
 use super::Reconcilers;
 use crate::{
     components::{kube_proxy, kube_proxy_repair, supervisor::Supervisor},
-    network::{self, firewall, overlay, routing},
+    network::{self, firewall, guard, overlay, policy, routing},
     node::{
         assets::{self, Fetched, Known},
         images::Runtime,
@@ -68,8 +71,11 @@ impl Reconcilers {
             self.overlay.condition.set(Progress::Done(()));
         }
         self.routing.set_input(applied.map(|applied| routing::input(node, applied)));
-        firewall::share_controllers(local, &self.other_controllers);
+        guard::share_controllers(local, &self.other_controllers);
         self.firewall.set_input(applied.map(|applied| firewall::input(node, applied)));
+        self.guard.set_input(applied.map(|applied| guard::input(node, applied)));
+        let policies = applied.filter(|_| node.cluster.is_admitted()).map(|applied| policy::Input::of(node, applied));
+        self.network_policy_sync.set(enforcement::sync_progress(&self.network_policy.set_input(policies)));
 
         self.kube_proxy_rules.set_input(kube_proxy::Input::of(local, supervisor));
         self.kube_proxy_repair.set_input(kube_proxy_repair::input(local, supervisor, self.reach()));
@@ -111,6 +117,15 @@ impl Reconcilers {
         self.dns_image.set(if progress.imports.done().is_some() { progress.all_images() } else { Progress::Pending });
         self.dns.set(progress.dns());
         progress
+    }
+
+    /// Nothing may listen or run pods before the first try to write the rules that protect it. A failure holds up nothing.
+    pub fn awaits_packet_filter(&self, component: Component) -> bool {
+        let awaits_guard = matches!(self.guard.progress(), Progress::Working(_));
+        match component {
+            Component::Kubelet => awaits_guard || matches!(self.network_policy.progress(), Progress::Working(_)),
+            _ => awaits_guard && component.is_etcd(),
+        }
     }
 
     /// The processes that have lost what they set up only at their start.
@@ -172,6 +187,7 @@ impl Reconcilers {
         warnings.extend(self.repair_events.progress().done().into_iter().flatten().cloned());
         warnings.extend(self.volume_mounts.progress().done().into_iter().flatten().cloned());
         warnings.extend(self.network_probe.progress().done().cloned().flatten());
+        warnings.extend(enforcement::warning(&self.network_policy.progress()));
         warnings.extend(metrics::warning(&self.metrics.progress()));
         warnings
     }
@@ -215,6 +231,7 @@ fn subject(local: &Local, supervisor: &Supervisor, node: &NodeProgress) -> Optio
         processes: processes.collect::<Option<_>>()?,
         node: local.node.identity.name.clone(),
         image: node.images.as_ref()?.helper.clone(),
+        pod_subnets: local.node.pod_subnets(),
         service,
     })
 }
