@@ -35,13 +35,27 @@ pub struct Contact {
 impl From<&Member> for Contact {
     fn from(member: &Member) -> Self {
         let Member { identity, role, key, profile, pod_subnet, secondary_pod_subnet, .. } = member.clone();
-        Self { name: identity.name, role, key, endpoints: profile.endpoints, pod_subnet: Some(pod_subnet), secondary_pod_subnet }
+        Self {
+            name: identity.name,
+            role,
+            key,
+            endpoints: profile.endpoints,
+            pod_subnet: Some(pod_subnet),
+            secondary_pod_subnet,
+        }
     }
 }
 
 impl From<&Controller> for Contact {
     fn from(Controller { name, key, endpoints, .. }: &Controller) -> Self {
-        Self { name: name.clone(), role: Role::Controller, key: *key, endpoints: *endpoints, pod_subnet: None, secondary_pod_subnet: None }
+        Self {
+            name: name.clone(),
+            role: Role::Controller,
+            key: *key,
+            endpoints: *endpoints,
+            pod_subnet: None,
+            secondary_pod_subnet: None,
+        }
     }
 }
 

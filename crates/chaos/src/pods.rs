@@ -69,7 +69,8 @@ pub fn check(lab: &Lab, nodes: &Nodes) -> Result<()> {
     let controller = inspect::controllers(lab, nodes)?.into_iter().next().context("there is no controller")?;
     let kubectl = "kubectl --request-timeout 10s get";
     let pods: List = inspect::json(&controller, &format!("{kubectl} pods -A -l 'k8s-app in (kube-dns,{NAME})'"))?;
-    let find_service = format!("exec evenkeel {kubectl} service -n {NAME} {NAME} -o 'jsonpath={{.spec.clusterIPs[*]}}'");
+    let find_service =
+        format!("exec evenkeel {kubectl} service -n {NAME} {NAME} -o 'jsonpath={{.spec.clusterIPs[*]}}'");
     let mut targets = Vec::new();
     for address in controller.sh(&find_service)?.success()?.split_whitespace() {
         targets.push((SocketAddr::new(address.parse()?, PORT), NAME));
@@ -80,7 +81,8 @@ pub fn check(lab: &Lab, nodes: &Nodes) -> Result<()> {
     for host in &hosts {
         let (name, addresses) = server_on(&host.name(), &pods.items)?;
         for address in addresses {
-            let of_host: IpAddr = if address.is_ipv4() { host.ipv4_address().into() } else { host.ipv6_address().into() };
+            let of_host: IpAddr =
+                if address.is_ipv4() { host.ipv4_address().into() } else { host.ipv6_address().into() };
             targets.extend([((address, PORT).into(), name), ((of_host, HOST_PORT).into(), name)]);
         }
     }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    API_VERSION, Cluster, Config, Lines, Network, Node, Origins, Packed, Problem, StoredContent, flannel, hidden, inline,
+    API_VERSION, Cluster, Config, Lines, Network, Node, Origins, Packed, Problem, StoredContent, flannel, hidden,
+    inline,
     keys::KEYS_FILE_KEYS,
     report::{Report, suggest},
     schema::{self, CA_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},

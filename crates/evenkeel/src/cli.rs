@@ -14,7 +14,7 @@ const HEADINGS: [(&str, &[&str]); 7] = [
     ("Use it", &["kubectl", "kubeconfig"]),
     ("Change it", &["diff", "apply", "upgrade", "rollout"]),
     ("Add and remove nodes", &["token", "join", "node", "leave", "reset"]),
-    ("Inspect and troubleshoot", &["status", "check", "doctor", "logs", "metrics", "support-bundle"]),
+    ("Inspect and troubleshoot", &["status", "check", "doctor", "network", "logs", "metrics", "support-bundle"]),
     ("Maintain and recover", &["etcd", "certs", "secrets", "stop", "start", "restart"]),
     ("Other commands", &["lab", "completions", "manual", "agent"]),
 ];

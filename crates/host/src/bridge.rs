@@ -64,7 +64,8 @@ impl Bridge {
         let observed = converged?;
         self.announce(&observed)?;
         // A listing can lack a link that exists, so the kernel is asked for that one.
-        let is_deleted = |pod: &&PodLink| pod.find(&observed.links).is_none() && matches!(link_named(&pod.name), Ok(None));
+        let is_deleted =
+            |pod: &&PodLink| pod.find(&observed.links).is_none() && matches!(link_named(&pod.name), Ok(None));
         for pod in pods.iter().filter(is_deleted) {
             if end_sandbox(&pod.sandbox).with_context(|| format!("cannot end the sandbox of the pod {}", pod.pod))? {
                 repaired(format!("the link of the pod {} was deleted, so the pod gets a new sandbox", pod.pod));

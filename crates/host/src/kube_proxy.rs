@@ -241,13 +241,7 @@ fn legacy_size(family: IpFamily, mode: Mode) -> Option<u32> {
         let mut length = info.len() as libc::socklen_t;
         // SAFETY: the kernel writes at most `length` bytes to `info`, and both outlive the call.
         let status = unsafe {
-            libc::getsockopt(
-                socket.as_raw_fd(),
-                level,
-                IPT_SO_GET_INFO,
-                info.as_mut_ptr().cast(),
-                &mut length,
-            )
+            libc::getsockopt(socket.as_raw_fd(), level, IPT_SO_GET_INFO, info.as_mut_ptr().cast(), &mut length)
         };
         if status != 0 {
             return None;

@@ -144,8 +144,6 @@ impl ManagedFiles {
                 // A rename between two hard links to one file does nothing.
                 files::remove_file(&original_of(path))?;
             }
-            // A read-only file system refuses even to remove a file that it never took.
-            Some(_) if fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound) => {}
             Some(Placed { is_tool, .. }) if !is_tool || is_our_tool(path) => drop(files::remove_file(path)?),
             _ => {}
         }

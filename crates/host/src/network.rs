@@ -173,7 +173,8 @@ fn switch(key: &str, value: &str) -> Result<Option<String>> {
 
 fn open_forward_chains(chains: &str, pods: &[IpNet]) -> Result<Vec<String>> {
     let mut changes = Vec::new();
-    let may_drop = |chain: &Chain| chain.forwards() && !chain.is_firewallds() && !has_own_reconciler(chain.table_name());
+    let may_drop =
+        |chain: &Chain| chain.forwards() && !chain.is_firewallds() && !has_own_reconciler(chain.table_name());
     for outline in ruleset::parse(chains).into_iter().filter(may_drop) {
         let listing = binaries::run("nft", &["--handle", &format!("list chain {outline}")])?;
         for chain in ruleset::parse(&listing) {

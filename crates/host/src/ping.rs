@@ -24,8 +24,14 @@ struct Icmp {
     echo_reply: u8,
 }
 
-const V4: Icmp =
-    Icmp { family: AddressFamily::INET, protocol: ipproto::ICMP, ip_header: 20, begins_at: 20, echo_request: 8, echo_reply: 0 };
+const V4: Icmp = Icmp {
+    family: AddressFamily::INET,
+    protocol: ipproto::ICMP,
+    ip_header: 20,
+    begins_at: 20,
+    echo_request: 8,
+    echo_reply: 0,
+};
 const V6: Icmp = Icmp {
     family: AddressFamily::INET6,
     protocol: ipproto::ICMPV6,

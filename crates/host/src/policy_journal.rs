@@ -57,5 +57,7 @@ pub fn admitted() -> Option<BTreeSet<String>> {
 pub fn set_admitted(sandboxes: Option<&BTreeSet<String>>) -> Result<()> {
     let path = Path::new(ADMITTED);
     let Some(sandboxes) = sandboxes else { return files::remove_file(path).map(drop) };
-    files::ensure_file(path, &serde_json::to_vec(sandboxes)?, MODE).map(drop).inspect_err(|_| drop(fs::remove_file(path)))
+    files::ensure_file(path, &serde_json::to_vec(sandboxes)?, MODE)
+        .map(drop)
+        .inspect_err(|_| drop(fs::remove_file(path)))
 }

@@ -34,8 +34,9 @@ pub fn conf_for_pods(network: &Network) -> (PathBuf, ResolvConf) {
 pub fn pod_resolver_candidates() -> Vec<IpAddr> {
     let mut all = Vec::new();
     for family in IpFamily::ALL {
-        let of_family =
-            |conf: &ResolvConf| Vec::from_iter(conf.candidates().into_iter().filter(|found| IpFamily::of(*found) == family));
+        let of_family = |conf: &ResolvConf| {
+            Vec::from_iter(conf.candidates().into_iter().filter(|found| IpFamily::of(*found) == family))
+        };
         all.extend(of_family(&real_conf(of_family).1));
     }
     all

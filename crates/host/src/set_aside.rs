@@ -19,23 +19,28 @@ static LOCK: Mutex<()> = Mutex::new(());
 
 /// Moves a damaged file or directory aside, and returns its new path. The oldest copies are then removed.
 pub fn keep(layout: &Layout, path: &Path) -> Result<PathBuf> {
-    add_copy(layout, path, |copy| match fs::rename(path, copy) {
+    let rename = |copy: &Path| match fs::rename(path, copy) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices && path.is_file() => {
             copy_file(path, copy)?;
             fs::remove_file(path)
         }
         moved => moved,
-    })
+    };
+    match (add_copy(Place::of(layout, path), path, rename), Place::beside(path)) {
+        // A directory is too large to copy, so it stays on its disk.
+        (Err(_), Some(beside)) if path.is_dir() => add_copy(beside, path, rename),
+        (outcome, _) => outcome,
+    }
 }
 
 /// As [`keep`], but the file stays in place, for a caller that replaces it atomically.
 pub fn keep_copy(layout: &Layout, path: &Path) -> Result<PathBuf> {
-    add_copy(layout, path, |copy| copy_file(path, copy))
+    add_copy(Place::of(layout, path), path, |copy| copy_file(path, copy))
 }
 
-fn add_copy(layout: &Layout, path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<PathBuf> {
+fn add_copy(place: Place, path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<PathBuf> {
     let _lock = LOCK.lock();
-    let Place { copies, relative } = Place::of(layout, path);
+    let Place { copies, relative } = place;
     let name = set_aside::next_name(&names_in(&copies), SystemTime::now());
     let copy = copies.join(&name).join(&relative);
     let add = || {
@@ -86,6 +91,19 @@ mod tests {
         let copies = layout.containerd_root().join(set_aside::COPIES);
         assert!(copy.starts_with(&copies));
         assert_eq!(copies.metadata().unwrap().mode() & 0o777, 0o700);
+    }
+
+    #[test]
+    fn a_directory_that_cannot_go_to_the_usual_place_stays_beside_where_it_was() {
+        let directory = tempfile::tempdir().unwrap();
+        let layout = layout(&directory);
+        let damaged = layout.containerd_root().join("store/snapshots");
+        fs::create_dir(&damaged).unwrap();
+        // A mount needs root, so a file is in the way instead.
+        fs::write(layout.containerd_root().join(set_aside::COPIES), "").unwrap();
+        let copy = keep(&layout, &damaged).unwrap();
+        assert!(copy.is_dir() && !damaged.exists());
+        assert!(copy.starts_with(damaged.with_file_name(set_aside::COPIES)));
     }
 
     #[test]

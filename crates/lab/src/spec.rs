@@ -153,7 +153,15 @@ pub struct Spec {
 
 impl Default for Spec {
     fn default() -> Self {
-        Self { hosts: 1, init: Init::Plain, uplink: false, mtu: 1500, shares: Vec::new(), disk_gib: None, families: Families::Ipv4 }
+        Self {
+            hosts: 1,
+            init: Init::Plain,
+            uplink: false,
+            mtu: 1500,
+            shares: Vec::new(),
+            disk_gib: None,
+            families: Families::Ipv4,
+        }
     }
 }
 
@@ -166,7 +174,10 @@ impl Spec {
             ensure!(self.mtu >= SMALLEST_IPV6_MTU, "IPv6 needs an MTU of {SMALLEST_IPV6_MTU} or more");
             ensure!(Path::new("/proc/sys/net/ipv6").exists(), "this machine's kernel has no IPv6");
         }
-        ensure!(!self.uplink || self.families.has_ipv4(), "the uplink carries only IPv4, so its hosts need that family");
+        ensure!(
+            !self.uplink || self.families.has_ipv4(),
+            "the uplink carries only IPv4, so its hosts need that family"
+        );
         let mut spec = self.clone();
         for Share { source, target, .. } in &mut spec.shares {
             *source = source.canonicalize().with_context(|| format!("cannot share {}", source.display()))?;

@@ -27,6 +27,8 @@ pub enum Benchmark {
     Failover,
     /// Pod-to-pod TCP against a hand-made VXLAN link
     Throughput,
+    /// 1,000 NetworkPolicies and 10,000 pods: a label change, throughput, new connections and memory
+    NetworkPolicy,
     /// From the corruption of an etcd member to three healthy voters
     Repair,
     /// The longest time for which the API is away during an upgrade of three controllers

@@ -20,8 +20,9 @@ pub fn prepare(hosts: &[(&Host, &[&str])]) -> Result<()> {
 
 /// Plain routes stand in for a network add-on, and cost kubeadm no time.
 pub fn route_pods_between(hosts: &[Host]) -> Result<()> {
-    let route =
-        |peer: &Host| format!("ip route add 10.244.{}.0/24 via {}\n", peer.address().octets()[3] - 1, peer.address());
+    let route = |peer: &Host| {
+        format!("ip route add 10.244.{}.0/24 via {}\n", peer.ipv4_address().octets()[3] - 1, peer.address())
+    };
     let routes =
         |host: &Host| String::from_iter(hosts.iter().filter(|peer| peer.address() != host.address()).map(route));
     finish(hosts.iter().map(|host| host.spawn(["sh", "-ec", &routes(host)])))

@@ -11,6 +11,8 @@ mod interface;
 mod join;
 mod kubeadm;
 mod load;
+mod network_policy;
+mod policy_load;
 mod readings;
 mod reboot;
 mod render;
@@ -71,6 +73,7 @@ impl Setup {
                 Benchmark::Join => join::measure(self),
                 Benchmark::Failover => failover::measure(self),
                 Benchmark::Throughput => throughput::measure(self),
+                Benchmark::NetworkPolicy => network_policy::measure(self),
                 Benchmark::Repair => repair::measure(self),
                 Benchmark::Upgrade => upgrade::measure(self),
                 Benchmark::Render => render::measure(self),

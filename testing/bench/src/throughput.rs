@@ -39,7 +39,7 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     ])
 }
 
-fn gigabits([sender, receiver]: &[End; 2]) -> Result<f64> {
+pub fn gigabits([sender, receiver]: &[End; 2]) -> Result<f64> {
     let server = receiver.host.spawn(["sh", "-c", &receiver.inside("iperf3 --server --one-off --forceflush")])?;
     eventually("iperf3", || server.stdout().contains("listening").then_some(()).with_context(|| server.stderr()))?;
     let client = format!("iperf3 --client {} --time {SECONDS} --connect-timeout 5000 --json", receiver.address);
@@ -51,14 +51,15 @@ fn gigabits([sender, receiver]: &[End; 2]) -> Result<f64> {
 }
 
 /// A network namespace in a host, by the path at which it is mounted.
-struct End {
+pub struct End {
     host: Host,
     namespace: String,
-    address: String,
+    pub address: String,
 }
 
 impl End {
-    fn pod(controller: &Host, node: &Host) -> Result<Self> {
+    /// Starts a pod in the namespace `default`, with the name of its node.
+    pub fn pod(controller: &Host, node: &Host) -> Result<Self> {
         let status = cluster::json(node, "evenkeel status --local -o json")?;
         let image = status["images"]["helper"].as_str().context("`status` names no helper image")?;
         let name = node.name();
@@ -82,7 +83,7 @@ impl End {
     }
 
     fn by_hand(host: &Host, peer: &Host, mtu: u64) -> Result<Self> {
-        let [own, peer] = [host, peer].map(|host| host.address().octets()[3]);
+        let [own, peer] = [host, peer].map(|host| host.ipv4_address().octets()[3]);
         host.sh(&format!("set -- {own} {peer} {mtu}\n{}", include_str!("hand-made-vxlan.sh")))?.success()?;
         Ok(Self { host: host.clone(), namespace: "/run/netns/pod".into(), address: format!("10.200.{own}.2") })
     }
@@ -90,6 +91,11 @@ impl End {
     fn mtu(&self) -> Result<u64> {
         let links = cluster::json(&self.host, &self.inside("ip -json link show eth0"))?;
         links[0]["mtu"].as_u64().context("the pod's link has no MTU")
+    }
+
+    /// Sockets that the work opens stay in the namespace.
+    pub fn on_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        self.host.on_named_network(self.namespace.rsplit('/').next().unwrap_or_default(), work)
     }
 
     fn inside(&self, command: &str) -> String {

@@ -110,8 +110,12 @@ impl Agents {
         insist(&mut listener, &Some(listener::Input { address: at(NODE_API), key, signer: None }), &counts).await?;
         let entry = (profile.clone(), false);
         let subnets = membership_view.me.pod_subnets();
-        let look =
-            evenkeel_agent::kubernetes::node_object::Input { registration: Default::default(), entry, subnets, kubelet: None };
+        let look = evenkeel_agent::kubernetes::node_object::Input {
+            registration: Default::default(),
+            entry,
+            subnets,
+            kubelet: None,
+        };
         insist(&mut node, &look, &counts).await?;
         let public_keys = certificate_specs.into_iter().map(|(name, _)| Ok((name, key_for_signing("")?.1)));
         let public_keys = public_keys.collect::<Result<BTreeMap<_, _>>>()?;

@@ -58,6 +58,14 @@ impl Place {
     pub fn overlay(self, subnet: IpNet) -> Overlay {
         let mac = Mac::of(&self.name(), subnet);
         let node_address = self.address();
-        Overlay { vxlan: Vxlan::default(), pods: vec![PODS.into()], subnet, secondary_subnet: None, mac, node_address, interface: None }
+        Overlay {
+            vxlan: Vxlan::default(),
+            pods: vec![PODS.into()],
+            subnet,
+            secondary_subnet: None,
+            mac,
+            node_address,
+            interface: None,
+        }
     }
 }

@@ -62,7 +62,8 @@ pub async fn read(layout: &Layout, cluster: &Cluster, probe: Value) -> Result<Cl
     let client = &connect(layout, Role::Controller).await?;
     let namespaces =
         timeout(API_ANSWERS_WITHIN, list(client, "v1", "Namespace")).await.context("the API does not answer")??;
-    let lists = timeout(LISTS_WITHIN, async { anyhow::Ok((list_all(client, cluster).await?, lacking_pods(client).await?)) });
+    let lists =
+        timeout(LISTS_WITHIN, async { anyhow::Ok((list_all(client, cluster).await?, lacking_pods(client).await?)) });
     let (mut objects, of_workloads) = lists.await.context("the API is too slow to list them")??;
     let runs = dry_runs::all(probe, of_workloads, &namespaces);
     let count = runs.len();

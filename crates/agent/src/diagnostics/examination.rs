@@ -61,7 +61,8 @@ pub async fn examine(
     let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref(), may_write));
     let own = node.clone();
     let may_ask_dns = status.as_ref().is_none_or(|status| status.dns_policies.ingress.is_empty());
-    let lookups = spawn_blocking(move || own.as_ref().filter(|_| may_ask_dns).map_or(Ok((None, Vec::new())), lookups::test));
+    let lookups =
+        spawn_blocking(move || own.as_ref().filter(|_| may_ask_dns).map_or(Ok((None, Vec::new())), lookups::test));
     if let Some(node) = &node {
         let tests: Vec<_> = peers.iter().map(|peer| test_path(node, peer)).collect();
         paths = stream::iter(tests).buffered(PEERS_AT_ONCE).collect().await;
@@ -81,7 +82,8 @@ fn examine_host(layout: &Layout, node: Option<&NodeState>, may_write: bool) -> E
     let mut gaps = Vec::new();
     let can_relay =
         node.is_some_and(|node| dns_relay::is_possible(&node.generations.running_generation().config.cluster));
-    let network = node.map(|node| node.generations.running_generation().config.cluster.network.clone()).unwrap_or_default();
+    let network =
+        node.map(|node| node.generations.running_generation().config.cluster.network.clone()).unwrap_or_default();
     Examination {
         dates: node.map(|node| or_gap(dates(layout, node), &mut gaps)).unwrap_or_default(),
         disks: or_gap(test_disks(layout, node.is_none_or(|node| node.role == Role::Controller), may_write), &mut gaps),
@@ -169,7 +171,12 @@ async fn test_path(node: &NodeState, peer: &Contact) -> PathTest {
     let tunnel = start_pings(peer.pod_subnet);
     let secondary = start_pings(node.secondary_pod_subnet.and(peer.secondary_pod_subnet));
     let endpoints = join_all(doctor::endpoints(node.role, peer, is_itself).into_iter().map(test_port)).await;
-    PathTest { to: peer.name.clone(), endpoints, tunnel: tunnel.await.ok().flatten(), secondary_tunnel: secondary.await.ok().flatten() }
+    PathTest {
+        to: peer.name.clone(),
+        endpoints,
+        tunnel: tunnel.await.ok().flatten(),
+        secondary_tunnel: secondary.await.ok().flatten(),
+    }
 }
 
 /// `end` is the peer's end of the overlay.
@@ -181,7 +188,14 @@ fn test_tunnel(network: &Network, end: IpAddr, host: IpAddr) -> Option<TunnelTes
     let sizes: Vec<_> = (SMALL_PING..=largest).rev().step_by(usize::from(largest / PING_SIZES).max(1)).collect();
     let largest_answered = ping::largest_answered(end, &sizes).ok()?.map(u32::from);
     let host_answers = largest_answered.is_some() || ping::largest_answered(host, &[SMALL_PING]).ok()?.is_some();
-    Some(TunnelTest { family: IpFamily::of(end), port, mtu, largest_answered, host_answers, route: pod_route(&device, end, host).ok() })
+    Some(TunnelTest {
+        family: IpFamily::of(end),
+        port,
+        mtu,
+        largest_answered,
+        host_answers,
+        route: pod_route(&device, end, host).ok(),
+    })
 }
 
 /// A tunnelled packet is routed twice: to the peer's end of the overlay, and then to its host.

@@ -27,7 +27,8 @@ pub(super) fn test_resolvers(node: Option<&NodeState>, network: &Network) -> Res
         return Ok(Vec::new());
     }
     let named = node.and_then(|node| doctor::named_resolvers(&node.generations.running_generation().config.cluster));
-    let of_host = || resolver::conf_for_pods(network).1.pod_resolvers(network).into_iter().map(|ip| (ip, 53).into()).collect();
+    let of_host =
+        || resolver::conf_for_pods(network).1.pod_resolvers(network).into_iter().map(|ip| (ip, 53).into()).collect();
     let addresses: Vec<SocketAddr> = named.unwrap_or_else(of_host);
     let ask = |address| Ok(ResolverTest { address, answers: answers(address)? });
     addresses.into_iter().map(ask).collect::<io::Result<_>>().context("cannot ask a resolver")

@@ -1,10 +1,7 @@
 //! Reads whether CoreDNS is up, and which NetworkPolicies limit its traffic.
 
 use anyhow::Result;
-use evenkeel_api::{
-    network_policy::PolicySpec,
-    network_probe::DnsPolicies,
-};
+use evenkeel_api::{network_policy::PolicySpec, network_probe::DnsPolicies};
 use evenkeel_config::{COREDNS, Cluster, Provider};
 use evenkeel_plan::{
     kubernetes::{

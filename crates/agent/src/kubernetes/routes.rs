@@ -89,7 +89,11 @@ async fn converge(
                     return Ok(());
                 }
                 membership.marks.insert(member.id.clone(), claimed.clone());
-                if has_other_subnets { admission::adopt_subnets(membership, &member.id, &subnets, &ranges) } else { Ok(()) }
+                if has_other_subnets {
+                    admission::adopt_subnets(membership, &member.id, &subnets, &ranges)
+                } else {
+                    Ok(())
+                }
             });
             store.await?;
         } else if let Some(node) = node {

@@ -356,7 +356,8 @@ impl Local {
             return Ok(());
         }
         let Some((generation, assets)) = self.node.generations.runnable() else { return Ok(()) };
-        let mut platform = facts::platform(&self.layout, self.node.identity.address, &generation.config.cluster.network)?;
+        let mut platform =
+            facts::platform(&self.layout, self.node.identity.address, &generation.config.cluster.network)?;
         // No file is written in maintenance, so containerd would restart for a drop-in and not get it.
         if let Some(applied) = self.applied.as_ref().filter(|_| self.node.cluster.is_in_maintenance()) {
             platform.containerd = applied.platform.containerd.clone();
@@ -418,7 +419,11 @@ impl Local {
             has_certificates_to_renew: issued
                 .values()
                 .any(|certificate| renewal::is_marked_for_renewal(certificate, &self.node.certificates_to_renew)),
-            warnings: expiring.chain(managed_files.iter().flatten().cloned()).chain(rendered.warnings).chain(secondary_address::warning(&self.node, &addresses)).collect(),
+            warnings: expiring
+                .chain(managed_files.iter().flatten().cloned())
+                .chain(rendered.warnings)
+                .chain(secondary_address::warning(&self.node, &addresses))
+                .collect(),
             local_members: self.node.etcd.local_members.clone(),
         });
         // Only now, so that a file that cannot be written keeps no component from starting.

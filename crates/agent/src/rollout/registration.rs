@@ -41,7 +41,8 @@ const MOST_STEPS: usize = 20;
 /// The steps follow each other with no pause, because Kubernetes deletes the pods of a Node that is gone for 40 s.
 pub async fn register_again(cluster_store: &ClusterStore, client: &Client, id: &str) -> Result<Option<String>> {
     let nodes = kube_api::nodes(client);
-    let Some(name) = cluster_store.membership().await?.members.get(id).map(|member| member.identity.name.clone()) else {
+    let Some(name) = cluster_store.membership().await?.members.get(id).map(|member| member.identity.name.clone())
+    else {
         return Ok(None);
     };
     for _ in 0..MOST_STEPS {

@@ -71,7 +71,7 @@ pub(super) mod tests {
             api: None,
             images: None,
             awaits_cni: false,
-        dns_policies: Default::default(),
+            dns_policies: Default::default(),
             verifying: None,
             stages: vec![Stage { name: "core".into(), state: StageState::Done, reason: None }],
             conditions: Vec::new(),

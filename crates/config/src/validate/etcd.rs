@@ -88,7 +88,8 @@ fn service_address(etcd: &Etcd, name: DatastoreName, address: IpAddr, services: 
     }
     let nth = |number| nth_address(first, number);
     // The members listen in the primary family alone.
-    let ranges: Vec<_> = services.iter().filter(|range| IpFamily::of_range(**range) == IpFamily::of_range(first)).collect();
+    let ranges: Vec<_> =
+        services.iter().filter(|range| IpFamily::of_range(**range) == IpFamily::of_range(first)).collect();
     let is_in_range = ranges.iter().any(|range| range.network() < address && address < range.broadcast());
     let mut earlier = etcd.datastores.range(..name);
     let duplicate = earlier.find(|(_, other)| other.service.is_some_and(|service| service.address == address));

@@ -1,6 +1,9 @@
 //! Where binaries and images come from.
 
-use std::{collections::BTreeMap, net::{Ipv4Addr, Ipv6Addr}};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, Ipv6Addr},
+};
 
 use url::Url;
 

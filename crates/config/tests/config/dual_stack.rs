@@ -108,7 +108,9 @@ fn a_node_document_alone_is_for_a_cluster_of_any_family() {
 #[test]
 fn a_datastores_service_is_in_any_range_of_the_primary_family() {
     let with_service = |cluster: String, address: &str| {
-        format!("{cluster}\netcd: {{datastores: {{a: {{clientPort: 1, peerPort: 2, service: {{address: '{address}'}}}}}}}}")
+        format!(
+            "{cluster}\netcd: {{datastores: {{a: {{clientPort: 1, peerPort: 2, service: {{address: '{address}'}}}}}}}}"
+        )
     };
     config(with_service(ipv6_only(""), "fd00:96::b"));
     config(with_service(network("10.244.0.0/16", "10.96.0.0/12, 10.112.0.0/16", ""), "10.112.0.10"));

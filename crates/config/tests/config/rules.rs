@@ -8,7 +8,10 @@ fn ranges() {
         ("network: {podCIDRs: []}", "the list is empty"),
         ("network: {nodeCIDRMaskSizes: []}", "the list is empty"),
         ("network: {allowedSourceRanges: [192.0.2.7/3]}", "or 192.0.2.7/32 for one address"),
-        ("etcd: {allowedSourceRanges: ['2001:db8::7/64']}", "etcd.allowedSourceRanges: 2001:db8::7/64 is not the start"),
+        (
+            "etcd: {allowedSourceRanges: ['2001:db8::7/64']}",
+            "etcd.allowedSourceRanges: 2001:db8::7/64 is not the start",
+        ),
         ("network: {podCIDRs: [10.1.2.3/16]}", "did you mean 10.1.0.0/16?"),
         ("network: {podCIDRs: [127.0.0.0/16]}", "loopback"),
         ("network: {podCIDRs: [10.100.0.0/16]}", "c.yaml:1: network.podCIDRs: the pod range"),

@@ -1,12 +1,6 @@
 //! `evenkeel join`: checks the host and the cluster, stores the node, and waits until the agent has made it a member.
 
-use std::{
-    io,
-    net::SocketAddr,
-    path::PathBuf,
-    process::ExitCode,
-    time::Duration,
-};
+use std::{io, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use evenkeel_agent::{node::stored, server::control::Request};
@@ -144,7 +138,8 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let mut cluster = JoinClient {
         client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?,
         timeout,
-        if_unreachable: join::dials_itself(&token.controllers, &facts).or_else(|| join::lacks_family_of(&token.controllers, &facts)),
+        if_unreachable: join::dials_itself(&token.controllers, &facts)
+            .or_else(|| join::lacks_family_of(&token.controllers, &facts)),
         diversion: routes_to(&token.controllers).find_map(|route| join::diversion(&route)),
     };
     let token_secret = token_secret(token);

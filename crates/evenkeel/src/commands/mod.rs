@@ -21,6 +21,7 @@ mod leave;
 mod logs;
 mod manual;
 mod metrics;
+mod network;
 mod node;
 mod reset;
 mod rollout;
@@ -76,6 +77,9 @@ pub enum Command {
     Check(status::Check),
     /// Find what is wrong with this host or its cluster, and say how to repair it
     Doctor(doctor::Args),
+    /// Explain what NetworkPolicies allow
+    #[command(subcommand)]
+    Network(network::Action),
     /// Pack the logs, configs and state of every node into one archive, without secrets
     SupportBundle(support::Args),
     /// Print this node's metrics for Prometheus
@@ -140,6 +144,7 @@ impl Command {
             Self::Config(args) => args.run(),
             Self::Assets(args) => args.run(),
             Self::Doctor(args) => args.run(),
+            Self::Network(action) => action.run(),
             Self::SupportBundle(args) => args.run(),
             Self::Metrics(args) => args.run(),
             Self::Reset(args) => args.run(),

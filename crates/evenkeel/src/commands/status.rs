@@ -202,7 +202,9 @@ fn table(status: &Status) -> String {
     let version = status.kubernetes.as_ref().map(|version| format!("Kubernetes {version}, ")).unwrap_or_default();
     let mut text = format!(
         "{} ({}) {verdict}: {version}generation {}\n\n",
-        status.node.name, status.node.addresses_text(), status.generation
+        status.node.name,
+        status.node.addresses_text(),
+        status.generation
     );
     let mut line = |line: String| _ = writeln!(text, "{}", line.trim_end());
     line(format!("{:25}STATE", "STAGE"));

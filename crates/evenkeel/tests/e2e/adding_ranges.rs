@@ -91,7 +91,8 @@ fn await_second_family(admin: &Node) {
         let pods = pods["items"].as_array().unwrap();
         let mut calls = Vec::new();
         for pod in pods {
-            let address = pod["status"]["podIPs"][1]["ip"].as_str().ok_or(format!("{} has none", pod["metadata"]["name"]))?;
+            let address =
+                pod["status"]["podIPs"][1]["ip"].as_str().ok_or(format!("{} has none", pod["metadata"]["name"]))?;
             let address = std::net::SocketAddr::new(address.parse().unwrap(), 8080);
             calls.push(format!("busybox timeout 5 wget -qO- http://{address}"));
         }

@@ -44,14 +44,16 @@ pub fn pods_services_dns_and_node_ports_have_both_families(cluster: &Cluster) {
     let of_node = one_of_each(r#"get node n4 -o 'jsonpath={.status.addresses[?(@.type=="InternalIP")].address}'"#);
     assert_eq!(of_node, cluster.node(4).host.addresses());
 
-    let at = |addresses: &[IpAddr], port| Vec::from_iter(addresses.iter().map(|ip| SocketAddr::new(*ip, port).to_string()));
+    let at =
+        |addresses: &[IpAddr], port| Vec::from_iter(addresses.iter().map(|ip| SocketAddr::new(*ip, port).to_string()));
     let in_cluster = [at(&of_pod, 8080), at(&of_service, 80)].concat();
     let mut script = String::new();
     for target in in_cluster.iter().map(String::as_str).chain(["dual", "only-ipv6"]) {
         script += &format!("busybox timeout 5 wget -qO- \"http://{target}\" | busybox grep -x dual\n");
     }
     for (record, address) in ["a", "aaaa"].into_iter().zip(&of_service) {
-        script += &format!("busybox nslookup -type={record} dual.default.svc.cluster.local | busybox grep -F {address}\n");
+        script +=
+            &format!("busybox nslookup -type={record} dual.default.svc.cluster.local | busybox grep -F {address}\n");
     }
     admin.until(&format!("evenkeel kubectl exec dual-client -- sh -exc '{script}'"));
 

@@ -64,7 +64,8 @@ const UFW: Firewall = Firewall {
 /// Two hosts with both firewalls installed and off, and one outside. They have IPv6, whether or not the cluster does.
 fn hosts() -> Cluster {
     let shares = vec![Share::read_only(provided("EVENKEEL_TEST_FIREWALLS"), ARCHIVE)];
-    let cluster = Cluster::boot(Spec { hosts: 3, init: Init::Systemd, shares, families: Families::Dual, ..Spec::default() });
+    let cluster =
+        Cluster::boot(Spec { hosts: 3, init: Init::Systemd, shares, families: Families::Dual, ..Spec::default() });
     on_both(&cluster, INSTALL, INSTALL);
     cluster
 }

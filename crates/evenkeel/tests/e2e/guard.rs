@@ -38,13 +38,15 @@ impl<'a> Server<'a> {
         pod["spec"]["nodeName"] = node.name().into();
         admin.apply(&pod.to_string());
         let pid = node.until(&format!("pgrep -o -f '^httpd -f -p {POD_PORT}'"));
-        let listed = admin.until(&format!("evenkeel kubectl get pod {name} -o 'jsonpath={{.status.podIPs[*].ip}}' | grep ."));
+        let listed =
+            admin.until(&format!("evenkeel kubectl get pod {name} -o 'jsonpath={{.status.podIPs[*].ip}}' | grep ."));
         Self { node, addresses: parse_addresses(&listed), enter: format!("nsenter -t {pid} -n") }
     }
 
     /// How many datagrams have come to a port at which nothing listens.
     fn stray_datagrams(&self) -> u32 {
-        let count = "awk '/^Udp: [0-9]/ { n += $3 } /^Udp6NoPorts/ { n += $2 } END { print n }' /proc/net/snmp /proc/net/snmp6";
+        let count =
+            "awk '/^Udp: [0-9]/ { n += $3 } /^Udp6NoPorts/ { n += $2 } END { print n }' /proc/net/snmp /proc/net/snmp6";
         self.node.sh(&format!("{} {count}", self.enter)).parse().unwrap()
     }
 
@@ -67,7 +69,8 @@ struct AllowedAddresses<'a>(&'a Node);
 impl<'a> AllowedAddresses<'a> {
     fn add(outside: &'a Node) -> Self {
         let [ipv4, ipv6] = ALLOWED;
-        outside.sh(&format!("ip address add {ipv4}/24 dev eth0; ip address add {ipv6}/64 dev eth0 nodad preferred_lft 0"));
+        outside
+            .sh(&format!("ip address add {ipv4}/24 dev eth0; ip address add {ipv6}/64 dev eth0 nodad preferred_lft 0"));
         Self(outside)
     }
 }
@@ -115,7 +118,8 @@ pub fn the_tunnel_takes_packets_only_from_members(cluster: &Cluster) {
     let address = worker.host.address().to_string();
     let before = target.stray_datagrams();
     assert_counted(worker, "tunnel", || drop(outside.sh(&send(&outside.host.address().to_string(), &address))));
-    for (remote, drops) in [(address.clone(), admin), (tunnel_address(worker), worker), (tunnel_address(admin), admin)] {
+    for (remote, drops) in [(address.clone(), admin), (tunnel_address(worker), worker), (tunnel_address(admin), admin)]
+    {
         let script = format!("{} {}", sender.enter, send(&sender.addresses[0].to_string(), &remote));
         assert_counted(drops, "tunnel", || drop(admin.sh(&script)));
     }
@@ -143,7 +147,10 @@ pub fn a_route_through_a_node_leads_to_no_pod(cluster: &Cluster) {
         }
         for address in [target.addresses[family], services[family]] {
             outside.sh(&format!("ip route add {address} via {gateway}"));
-            assert_eq!(outside.until(&format!("{} --interface {}", get(address, POD_PORT), ALLOWED[family])), "guarded-n4");
+            assert_eq!(
+                outside.until(&format!("{} --interface {}", get(address, POD_PORT), ALLOWED[family])),
+                "guarded-n4"
+            );
             assert_counted(worker, "routed", || drop(expect(outside.run(&get(address, POD_PORT)), TIMED_OUT, &[])));
             outside.sh(&format!("ip route delete {address}"));
         }
@@ -188,7 +195,9 @@ pub fn the_rules_return_after_a_flush_even_while_the_api_is_away(cluster: &Clust
     let list = format!("nft --stateless list table {TABLE}");
     let is_whole = format!("{list} | diff guard.nft -");
     worker.sh(&format!("{list} > guard.nft"));
-    for damage in [format!("delete table {TABLE}"), format!("flush table {TABLE}"), format!("flush set {TABLE} nodes-ip")] {
+    for damage in
+        [format!("delete table {TABLE}"), format!("flush table {TABLE}"), format!("flush set {TABLE} nodes-ip")]
+    {
         worker.sh(&format!("nft {damage}"));
         worker.until(&is_whole);
     }
@@ -202,7 +211,10 @@ pub fn the_rules_return_after_a_flush_even_while_the_api_is_away(cluster: &Clust
 
 pub fn a_node_that_has_gone_is_shut_out(cluster: &Cluster) {
     let members = cluster.members();
-    let gone: Vec<_> = (1..=5).map(|number| cluster.node(number)).filter(|node| !members.iter().any(|it| it.name() == node.name())).collect();
+    let gone: Vec<_> = (1..=5)
+        .map(|number| cluster.node(number))
+        .filter(|node| !members.iter().any(|it| it.name() == node.name()))
+        .collect();
     assert_eq!(gone.len(), 2);
     let addresses = gone.iter().flat_map(|node| node.host.addresses());
     let patterns: String = addresses.map(|address| format!(" -e {address}")).collect();

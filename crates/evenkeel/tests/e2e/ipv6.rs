@@ -5,8 +5,7 @@ use evenkeel_lab::{Families, Init, Spec};
 use crate::{
     cluster::{Cluster, TIMEOUT},
     harness::scenarios,
-    moving,
-    pod_network_ipv6,
+    moving, pod_network_ipv6,
     policy_health::{self, DenyAll},
     servers,
 };
@@ -33,7 +32,8 @@ fn two_hosts_with_only_ipv6_are_a_cluster() {
 
 fn nodes_pods_and_services_have_only_ipv6(cluster: &Cluster) {
     let admin = cluster.node(1);
-    let of_nodes = admin.kubectl(r#"get nodes -o 'jsonpath={.items[*].status.addresses[?(@.type=="InternalIP")].address}'"#);
+    let of_nodes =
+        admin.kubectl(r#"get nodes -o 'jsonpath={.items[*].status.addresses[?(@.type=="InternalIP")].address}'"#);
     assert_eq!(of_nodes, "fd00:77::1 fd00:77::2");
     for (query, prefix) in [
         ("get pods -A -o 'jsonpath={..podIPs[*].ip}'", "fd00:244:"),

@@ -4,6 +4,7 @@
 
 #![cfg(test)]
 
+mod adding_ranges;
 mod addons;
 mod air_gap;
 mod assets;
@@ -26,17 +27,20 @@ mod converging;
 mod datastores;
 mod dns_over_tls;
 mod doctor;
+mod dual_stack;
 mod etcd_repair;
 mod etcd_repair_maintenance;
 mod faults;
 mod firewalls;
 mod fixtures;
 mod footprint;
+mod guard;
 mod harness;
 mod healing;
 mod health;
 mod helm;
 mod host_files;
+mod ipv6;
 mod joining;
 mod key_rotation;
 mod keys;
@@ -47,12 +51,17 @@ mod limits;
 mod manual;
 mod moving;
 mod network_health;
+mod network_policy;
 mod network_repairs;
 mod older_disks;
 mod one_node;
 mod overlay;
 mod overview;
 mod pod_network;
+mod pod_network_ipv6;
+mod policy_enforcement;
+mod policy_health;
+mod policy_probes;
 mod power;
 mod preflight;
 mod protection;

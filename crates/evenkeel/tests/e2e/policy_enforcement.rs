@@ -77,7 +77,9 @@ impl Pod {
     #[track_caller]
     fn addresses(self, cluster: &Cluster) -> Vec<IpAddr> {
         let query = "-o 'jsonpath={.status.podIPs[*].ip}'";
-        parse_addresses(&cluster.node(1).until(&format!("evenkeel kubectl get pod -n {} {} {query} | grep .", self.0, self.1)))
+        parse_addresses(
+            &cluster.node(1).until(&format!("evenkeel kubectl get pod -n {} {} {query} | grep .", self.0, self.1)),
+        )
     }
 
     /// In both families.
@@ -280,7 +282,8 @@ fn policies_hold_through_services_and_host_ports_and_probes_pass(cluster: &Clust
     await_ready(cluster, SERVER);
     await_pods(cluster, OPEN, "--all", "condition=Ready");
 
-    let of_service = cluster.node(1).kubectl(&format!("get service -n {CLOSED} server -o 'jsonpath={{.spec.clusterIPs[*]}}'"));
+    let of_service =
+        cluster.node(1).kubectl(&format!("get service -n {CLOSED} server -o 'jsonpath={{.spec.clusterIPs[*]}}'"));
     let in_cluster = [at(SERVER.addresses(cluster), 8080), at(parse_addresses(&of_service), 80)].concat();
     let host_ports = at(cluster.node(4).host.addresses(), HOST_PORT);
     let all = [&in_cluster[..], &host_ports[..]].concat();
@@ -321,7 +324,9 @@ fn pods_that_send_from_their_first_instruction_get_nothing_through_in_50_starts(
     let after = received();
     assert!(after[0] > before[0] && after[1] > before[1], "{before:?}, and then {after:?}");
     for namespace in [OPEN, CLOSED] {
-        cluster.node(1).kubectl(&format!("delete --raw '/api/v1/namespaces/{namespace}/pods?labelSelector=role%3Dsender'"));
+        cluster
+            .node(1)
+            .kubectl(&format!("delete --raw '/api/v1/namespaces/{namespace}/pods?labelSelector=role%3Dsender'"));
     }
 }
 
@@ -360,7 +365,8 @@ fn a_reused_address_inherits_nothing(cluster: &Cluster) {
     let address = first.addresses(cluster)[0];
     let server = &at(SERVER.addresses(cluster), 8080)[..1];
     first.await_reaching(cluster, server);
-    let its_connections = format!("grep -E 'src={address} dst={} sport=[0-9]+ dport=8080' /proc/net/nf_conntrack", server[0].ip());
+    let its_connections =
+        format!("grep -E 'src={address} dst={} sport=[0-9]+ dport=8080' /proc/net/nf_conntrack", server[0].ip());
     node.sh(&its_connections);
     let pinging = STRANGERS[1].keep_pinging(cluster, address);
     recovers("a ping", || require(first.pings_received(cluster) > 0, "none has come"));

@@ -9,7 +9,8 @@ use crate::{
     confinement, dual_stack,
     guard::{self, ALLOWED_SOURCES, METRICS_PORT},
     harness::{await_output, expect, finish, scenarios},
-    joining, leaving, limits, moving, network_health, network_policy, overlay, overview, policy_enforcement, reset, rollouts, routing, tokens,
+    joining, leaving, limits, moving, network_health, network_policy, overlay, overview, policy_enforcement, reset,
+    rollouts, routing, tokens,
 };
 
 /// Dual-stack. n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.

@@ -27,7 +27,10 @@ fn listen(host: &Host, port: u16) -> (TcpListener, SocketAddr) {
 fn hosts_get_their_families_and_faults_hit_ipv6_too() {
     let addresses = "ip -brief address show eth0 scope global | xargs -n 1 | grep /";
     let (_lab, only) = boot(Spec { families: Families::Ipv6, ..Spec::default() });
-    assert_eq!(sh(&only, &format!("{addresses}; ip -4 route; cat /etc/resolv.conf")), "fd00:77::1/64\nnameserver fd00:77::fe");
+    assert_eq!(
+        sh(&only, &format!("{addresses}; ip -4 route; cat /etc/resolv.conf")),
+        "fd00:77::1/64\nnameserver fd00:77::fe"
+    );
 
     let (lab, first) = boot(Spec { hosts: 2, families: Families::Dual, ..Spec::default() });
     let second = lab.host(2).unwrap();

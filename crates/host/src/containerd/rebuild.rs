@@ -1,18 +1,14 @@
 //! Empties containerd's store, and ends all that a new one would not know of. Each step can be repeated.
 
 use std::{
-    fs, io,
+    io,
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use anyhow::{Result, ensure};
 use evenkeel_api::layout::CONTAINERD_STATE;
 use evenkeel_plan::{
-    host::{
-        directories::SHIM_SOCKETS,
-        set_aside::{COPIES, next_name},
-    },
+    host::directories::SHIM_SOCKETS,
     node::reset::{
         is_containerd_entry,
         mounts::{Roots, to_detach},
@@ -42,11 +38,8 @@ pub fn rebuild(store: &Store, reason: &str) -> Result<Vec<PathBuf>> {
     mark().or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })?;
     end_pods(store)?;
     clear(&store.content().join("ingest"), |_| true)?;
-    if keeps_snapshots && set_aside::keep(layout, &store.snapshots()).is_err() {
-        // The snapshotter has a disk of its own, which no rename can leave.
-        let copies = store.snapshotter().join(COPIES);
-        files::ensure_dir(&copies, 0o700)?;
-        fs::rename(store.snapshots(), copies.join(next_name(&names_in(&copies), SystemTime::now())))?;
+    if keeps_snapshots {
+        set_aside::keep(layout, &store.snapshots())?;
     }
     // Kubernetes gives each new container a new root file system, and the layers are unpacked again.
     clear(&store.snapshots(), |name| name != "lost+found")?;

@@ -96,13 +96,7 @@ impl Salvage {
             fs::remove_dir_all(&self.directory)?;
             return Ok(None);
         }
-        // No directory can be moved off a disk that holds only the content store.
-        set_aside::keep(&store.0, &self.directory).map(Some).or_else(|_| {
-            let place = store.note("unused-blobs");
-            files::absent_as_none(fs::remove_dir_all(&place))?;
-            fs::rename(&self.directory, &place)?;
-            Ok(Some(place))
-        })
+        set_aside::keep(&store.0, &self.directory).map(Some)
     }
 }
 

@@ -23,7 +23,10 @@ use rtnetlink::{
     sys::protocols::NETLINK_ROUTE,
 };
 
-use super::{events::{self, Subscription}, interfaces, request, vxlan};
+use super::{
+    events::{self, Subscription},
+    interfaces, request, vxlan,
+};
 
 /// Lets a VPN finish its changes, and limits the cost of fighting another program that undoes ours.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -37,7 +40,8 @@ pub fn observe() -> Result<ObservedRouting> {
 pub(super) fn routes(links: &[Interface]) -> Result<Vec<TableRoute>> {
     let messages = request(Message::GetRoute(RouteMessage::default()), NLM_F_DUMP).context("cannot list the routes")?;
     // The kernel also lists what it has learned of a path's MTU.
-    let is_cached = |message: &Message| matches!(message, Message::NewRoute(it) if it.header.flags.contains(RouteFlags::Cloned));
+    let is_cached =
+        |message: &Message| matches!(message, Message::NewRoute(it) if it.header.flags.contains(RouteFlags::Cloned));
     let routes = messages.into_iter().filter(|message| !is_cached(message)).filter_map(|message| route(message, links));
     Ok(routes.filter(|found| !is_on_every_link(found.route.destination.addr())).collect())
 }

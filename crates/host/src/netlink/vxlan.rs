@@ -15,9 +15,7 @@ use rtnetlink::{
         AddressFamily, RouteNetlinkMessage as Message,
         link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkInfo},
         neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
-        route::{
-            RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
-        },
+        route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType},
     },
 };
 

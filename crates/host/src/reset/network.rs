@@ -27,7 +27,8 @@ fn ruleset() -> Result<String> {
 
 /// Removes the host ports that portmap has put into iptables or ip6tables.
 fn remove_host_ports(family: IpFamily, claims: &Claims) -> Result<()> {
-    let is_portmaps = |chain: &ruleset::Chain| chain.sees(family) && chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX);
+    let is_portmaps =
+        |chain: &ruleset::Chain| chain.sees(family) && chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX);
     let has_portmap = ruleset::parse(&ruleset()?).iter().any(is_portmaps);
     let names = if family == IpFamily::V4 { ["iptables-nft", "iptables"] } else { ["ip6tables-nft", "ip6tables"] };
     let modern = names.into_iter().find(|name| has_portmap && binaries::find(name).is_some());

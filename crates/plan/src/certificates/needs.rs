@@ -45,11 +45,7 @@ pub fn of(node: &NodeState, has_secrets: bool, is_rendered: bool) -> Option<Need
         // its certificates have expired, it needs some for the old address before it can render the move and report it.
         Role::Worker if is_moving && is_rendered => None,
         Role::Worker => Some(Need::IssuedCertificates(Box::new(DesiredKeys {
-            certificate_specs: credentials::worker_certificates(
-                &node.id,
-                &identity,
-                cluster.certificates.lifetime.0,
-            ),
+            certificate_specs: credentials::worker_certificates(&node.id, &identity, cluster.certificates.lifetime.0),
             trust: node.trust.clone(),
             registration: Registration::of(cluster, generation.node()),
             to_renew: node.certificates_to_renew.clone(),

@@ -205,7 +205,11 @@ fn summary(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now
         let generation = status.generation;
         entries.push(("this node", format!("{name}, Kubernetes {version}, generation {generation}")));
         let components = status.components.iter().map(|component| {
-            format!("{}{}", component.name, mark(data.changes().of_component(&status.node.name, component), component.healthy))
+            format!(
+                "{}{}",
+                component.name,
+                mark(data.changes().of_component(&status.node.name, component), component.healthy)
+            )
         });
         entries.push(("components", list(components)));
     }

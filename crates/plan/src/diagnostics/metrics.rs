@@ -129,7 +129,14 @@ mod tests {
         status.agent.repairs.insert("file".into(), 3);
         status.stages.push(Stage { name: "network".into(), state: StageState::Working, reason: None });
         let state = ConditionState::Retrying;
-        status.conditions.push(ConditionStatus { name: "leader".into(), kind: None, stage: None, state, reason: None, hint: None });
+        status.conditions.push(ConditionStatus {
+            name: "leader".into(),
+            kind: None,
+            stage: None,
+            state,
+            reason: None,
+            hint: None,
+        });
         let rebuilds = vec![Rebuild { at: 40, cause: Cause::Damaged, member: String::new() }];
         let name = Component::Etcd;
         let condition = String::new();

@@ -136,7 +136,10 @@ mod tests {
     #[test]
     fn pods_get_each_ipv4_resolver_once_and_no_stub() {
         let all = of_servers("127.0.0.53 ::1 0.0.0.0 fe80::1%eth0 2001:db8::1 ::ffff:192.0.2.1 192.0.2.1 169.254.0.2");
-        assert_eq!(all.pod_resolvers(&Network::default()), [IpAddr::from([192, 0, 2, 1]), IpAddr::from([169, 254, 0, 2])]);
+        assert_eq!(
+            all.pod_resolvers(&Network::default()),
+            [IpAddr::from([192, 0, 2, 1]), IpAddr::from([169, 254, 0, 2])]
+        );
         assert!(all.has_stub() && of_servers("2001:db8::1").pod_resolvers(&Network::default()).is_empty());
     }
 
@@ -166,7 +169,8 @@ mod tests {
 
     #[test]
     fn the_kubelet_gets_another_file_only_if_it_would_lose_a_resolver_that_pods_can_reach() {
-        let crowded = of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet(&Network::default(), None);
+        let crowded =
+            of_servers("2001:db8::1 fe80::1%eth0 2001:db8::3 192.0.2.1").for_kubelet(&Network::default(), None);
         assert_eq!(crowded.unwrap(), "nameserver 192.0.2.1\nnameserver 2001:db8::1\nnameserver fe80::1%eth0\n");
         for sound in ["2001:db8::1 192.0.2.1", "192.0.2.1 192.0.2.2 192.0.2.3 192.0.2.4", "::1 ::2 ::3 ::4"] {
             assert_eq!(of_servers(sound).for_kubelet(&Network::default(), None), None, "{sound}");
@@ -185,7 +189,9 @@ mod tests {
 
     #[test]
     fn what_the_kubelet_would_misread_is_rewritten() {
-        let rewritten = |more: &str| ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet(&Network::default(), None);
+        let rewritten = |more: &str| {
+            ResolvConf::parse(&format!("nameserver 192.0.2.1\n{more}")).for_kubelet(&Network::default(), None)
+        };
         assert_eq!(rewritten("nameserver\noptions edns0").unwrap(), "nameserver 192.0.2.1\noptions edns0\n");
         for search in ["domain a.test.", "search a.test \u{fffd}"] {
             assert_eq!(rewritten(search).unwrap(), "nameserver 192.0.2.1\nsearch a.test\n");

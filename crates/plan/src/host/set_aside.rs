@@ -30,6 +30,11 @@ impl Place {
         let relative = below.components().filter(|part| matches!(part, Component::Normal(_))).collect();
         Self { copies: root.join(COPIES), relative }
     }
+
+    /// For a directory on a disk of its own, below one of those.
+    pub fn beside(path: &Path) -> Option<Self> {
+        Some(Self { copies: path.parent()?.join(COPIES), relative: path.file_name()?.into() })
+    }
 }
 
 /// Names are `NUMBER-TIME`. The number orders them, because a clock can go back. Any other name is the operator's.

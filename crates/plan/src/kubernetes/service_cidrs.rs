@@ -33,9 +33,12 @@ mod tests {
             service_cidrs: ["10.96.0.0/12", "10.112.0.0/16", "fd00:96::/112", "fd00:97::/112"].map(parse).into(),
             ..Network::default()
         };
-        let found = wanted(&network).into_iter().map(|object| json!([object["metadata"]["name"], object["spec"]["cidrs"]]));
-        let expected =
-            [json!(["evenkeel-10-112-0-0-16", ["10.112.0.0/16"]]), json!(["evenkeel-fd00-97---112", ["fd00:97::/112"]])];
+        let found =
+            wanted(&network).into_iter().map(|object| json!([object["metadata"]["name"], object["spec"]["cidrs"]]));
+        let expected = [
+            json!(["evenkeel-10-112-0-0-16", ["10.112.0.0/16"]]),
+            json!(["evenkeel-fd00-97---112", ["fd00:97::/112"]]),
+        ];
         assert_eq!(Vec::from_iter(found), expected);
     }
 }

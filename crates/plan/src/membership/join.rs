@@ -124,7 +124,10 @@ pub fn lacks_family_of(controllers: &[SocketAddr], facts: &Facts) -> Option<Diag
         return None;
     }
     let message = format!("the token names a controller at {address}, and this host has no usable {family} address");
-    Some(Diagnosis::new(message).hint(format!("give it one: the nodes of this cluster talk to each other over {family}")))
+    Some(
+        Diagnosis::new(message)
+            .hint(format!("give it one: the nodes of this cluster talk to each other over {family}")),
+    )
 }
 
 /// Says so if a routing rule, such as a VPN's, has chosen this route to a controller.

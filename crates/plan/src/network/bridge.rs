@@ -123,7 +123,12 @@ pub fn next_steps(wanted: &DesiredNetwork, pods: &[PodLink], observed: &Observed
     steps
 }
 
-fn address_steps(subnet: IpNet, wanted: &DesiredNetwork, bridge: &Interface, observed: &ObservedBridge) -> Vec<BridgeStep> {
+fn address_steps(
+    subnet: IpNet,
+    wanted: &DesiredNetwork,
+    bridge: &Interface,
+    observed: &ObservedBridge,
+) -> Vec<BridgeStep> {
     let gateway = bridge_address(subnet);
     let mut steps = Vec::new();
     // The gateway of a subnet that this node once had would keep the route to a peer's. The plugin removes IPv4 ones.
@@ -136,7 +141,9 @@ fn address_steps(subnet: IpNet, wanted: &DesiredNetwork, bridge: &Interface, obs
         Some((_, Unusable::Tentative)) => {}
         Some(_) => steps.extend([BridgeStep::DeleteAddress(gateway), BridgeStep::AddAddress(gateway)]),
         None if !bridge.addresses.contains(&gateway) => steps.push(BridgeStep::AddAddress(gateway)),
-        None if bridge.up && !observed.routes.contains(&subnet.trunc()) => steps.push(BridgeStep::RestoreRoute(gateway)),
+        None if bridge.up && !observed.routes.contains(&subnet.trunc()) => {
+            steps.push(BridgeStep::RestoreRoute(gateway))
+        }
         None => {}
     }
     steps

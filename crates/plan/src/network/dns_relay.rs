@@ -21,12 +21,7 @@ pub fn is_possible(cluster: &Cluster) -> bool {
 
 /// Where a controller relays, if CoreDNS can use none of its `pod_resolvers` directly. The controller and whoever
 /// configures CoreDNS decide this from the same values.
-pub fn address(
-    cluster: &Cluster,
-    pod_resolvers: &[IpAddr],
-    cluster_dns: IpAddr,
-    subnet: IpNet,
-) -> Option<SocketAddr> {
+pub fn address(cluster: &Cluster, pod_resolvers: &[IpAddr], cluster_dns: IpAddr, subnet: IpNet) -> Option<SocketAddr> {
     let is_needed = pod_resolvers.iter().all(|resolver| *resolver == cluster_dns);
     (is_needed && is_possible(cluster)).then(|| (gateway(subnet), PORT).into())
 }
@@ -85,7 +80,8 @@ mod tests {
 
     #[test]
     fn in_an_ipv6_cluster_the_relay_is_at_the_ipv6_gateway() {
-        let relay = address(&Cluster::default(), &[], "fd00:96::a".parse().unwrap(), "fd00:244:0:1::/64".parse().unwrap());
+        let relay =
+            address(&Cluster::default(), &[], "fd00:96::a".parse().unwrap(), "fd00:244:0:1::/64".parse().unwrap());
         assert_eq!(relay.unwrap().to_string(), "[fd00:244:0:1::1]:6440");
     }
 

@@ -238,7 +238,10 @@ mod tests {
             nodes.set(name.into(), Some(marked.clone()));
         }
         nodes.set("removed".into(), Some(announcement(2, 2, 2)));
-        assert_eq!(["returns", "stays-away", "removed"].map(|name| nodes.delete(name.into(), now)), [false, false, true]);
+        assert_eq!(
+            ["returns", "stays-away", "removed"].map(|name| nodes.delete(name.into(), now)),
+            [false, false, true]
+        );
         assert!(!nodes.replace(Announcements::new(), now) && !nodes.expire(now));
         assert_eq!((nodes.all().len(), nodes.next_expiry()), (3, Some(deadline)));
 

@@ -35,7 +35,8 @@ impl Ranges {
     pub fn of(network: &Network) -> Result<Self, Problem> {
         let sized = network.pod_cidrs.iter().copied().zip(network.node_prefixes());
         let pods: Vec<_> = sized.map(|(range, node_prefix)| PodRange { range, node_prefix }).collect();
-        let fits = |pods: &PodRange| (pods.range.prefix_len()..=pods.range.max_prefix_len()).contains(&pods.node_prefix);
+        let fits =
+            |pods: &PodRange| (pods.range.prefix_len()..=pods.range.max_prefix_len()).contains(&pods.node_prefix);
         let primary = network.primary_family();
         let families = network.families();
         let has_one_of_each = families == [primary] || families == [primary, primary.other()];

@@ -194,7 +194,10 @@ mod tests {
     const CORE: Affects = Affects::stage(StageName::Core);
 
     fn conditions<const N: usize>(all: [(&str, Affects, Progress); N]) -> Conditions {
-        Conditions(all.map(|(name, affects, progress)| Condition { name: name.into(), affects, progress, fault_kind: None }).into())
+        Conditions(
+            all.map(|(name, affects, progress)| Condition { name: name.into(), affects, progress, fault_kind: None })
+                .into(),
+        )
     }
 
     fn failed(message: &str) -> Progress {

@@ -94,7 +94,8 @@ pub(super) fn choose_address(
     path: impl Fn(&str) -> String,
 ) -> Result<IpAddr, Problem> {
     let interface = node.interface.as_ref().map(|name| {
-        let missing = || Problem::new(path("interface"), format!("there is no interface `{name}`")).hint(choices(facts));
+        let missing =
+            || Problem::new(path("interface"), format!("there is no interface `{name}`")).hint(choices(facts));
         facts.interface(name).ok_or_else(missing)
     });
     match (node.address, interface.transpose()?) {
@@ -163,8 +164,9 @@ pub(super) fn lacks_family(family: IpFamily, facts: &Facts) -> Problem {
         (IpFamily::V6, Ipv6Support::Absent) => Problem::new("", format!("{needed}, and this kernel runs without IPv6"))
             .hint("remove `ipv6.disable=1` from the kernel's command line, and reboot"),
         (IpFamily::V6, Ipv6Support::DisabledBySysctl) => {
-            Problem::new("", format!("{needed}, and IPv6 is disabled on this host"))
-                .hint("set net.ipv6.conf.all.disable_ipv6 to 0, also in /etc/sysctl.d, and give the host an IPv6 address")
+            Problem::new("", format!("{needed}, and IPv6 is disabled on this host")).hint(
+                "set net.ipv6.conf.all.disable_ipv6 to 0, also in /etc/sysctl.d, and give the host an IPv6 address",
+            )
         }
         _ => Problem::new("", format!("{needed}, and this host has no usable {family} address"))
             .hint(format!("give it one; {}", choices(facts))),
@@ -271,7 +273,8 @@ mod tests {
     /// As the kernel lists them, the newest first: a deprecated address, one from a router, and a static one.
     fn with_ipv6(mut facts: Facts) -> Facts {
         let eth0 = facts.interfaces.last_mut().unwrap();
-        let addresses: [ipnet::IpNet; 3] = ["2001:db8:1::a/64", "2001:db8::a/64", "2001:db8::10/64"].map(|own| own.parse().unwrap());
+        let addresses: [ipnet::IpNet; 3] =
+            ["2001:db8:1::a/64", "2001:db8::a/64", "2001:db8::10/64"].map(|own| own.parse().unwrap());
         eth0.addresses.extend(addresses);
         eth0.floating.push(addresses[0].addr());
         eth0.expiring.extend([addresses[0].addr(), addresses[1].addr()]);

@@ -191,7 +191,7 @@ pub(crate) mod tests {
             api: None,
             images: None,
             awaits_cni: false,
-        dns_policies: Default::default(),
+            dns_policies: Default::default(),
             verifying: None,
             stages: Vec::new(),
             conditions: Vec::new(),

@@ -135,7 +135,16 @@ mod tests {
         let mut node = running();
         let stage = Stage::Changing;
         let one_way = None;
-        let turn = Turn { id: 1, generation: 5, attempt: 1, stage, is_drained: false, is_change: true, registers_again: false, one_way };
+        let turn = Turn {
+            id: 1,
+            generation: 5,
+            attempt: 1,
+            stage,
+            is_drained: false,
+            is_change: true,
+            registers_again: false,
+            one_way,
+        };
         node.generations.desired.number = 5;
         node.generations.desired.serial = 2;
         node.generations.following.unconfirmed = Some(UnconfirmedChange { turn, is_irreversible: false });

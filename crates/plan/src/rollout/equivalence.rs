@@ -86,8 +86,20 @@ fn same_cluster(one: &Cluster, other: &Cluster, scope: Scope) -> bool {
 
 /// The name is ignored: a node's own document may leave it out, and gets it in a rollout.
 fn same_document(one: &Node, other: &Node) -> bool {
-    let Node { name: _, role, ssh, address, secondary_address, interface, overlay_interface, labels, taints, components, host, paths } =
-        one;
+    let Node {
+        name: _,
+        role,
+        ssh,
+        address,
+        secondary_address,
+        interface,
+        overlay_interface,
+        labels,
+        taints,
+        components,
+        host,
+        paths,
+    } = one;
     *role == other.role
         && *ssh == other.ssh
         && *address == other.address

@@ -86,7 +86,8 @@ pub(super) fn refuse_with_binaries(base: &Spec, target: &Target) -> Option<Probl
     if !changes_binaries || !adds_family(&base.config.cluster.network, &target.config.cluster.network) {
         return None;
     }
-    let problem = Problem::new("network", "one rollout cannot both add an IP family and change binaries, tools or images");
+    let problem =
+        Problem::new("network", "one rollout cannot both add an IP family and change binaries, tools or images");
     Some(problem.hint("apply one change, and then the other"))
 }
 
@@ -155,9 +156,13 @@ mod tests {
 
     #[test]
     fn a_further_service_range_goes_anywhere_behind_the_first_and_stays() {
-        let [one, two, three, displaced] =
-            [SERVICES, "10.96.0.0/12 10.112.0.0/16", "10.96.0.0/12 10.113.0.0/16 10.112.0.0/16", "10.112.0.0/16 10.96.0.0/12"]
-                .map(|services| network(PODS, services));
+        let [one, two, three, displaced] = [
+            SERVICES,
+            "10.96.0.0/12 10.112.0.0/16",
+            "10.96.0.0/12 10.113.0.0/16 10.112.0.0/16",
+            "10.112.0.0/16 10.96.0.0/12",
+        ]
+        .map(|services| network(PODS, services));
         for (old, new) in [(&one, &two), (&two, &three)] {
             assert!(refused(old, new).is_empty() && adds_any(old, new) && !adds_family(old, new));
         }

@@ -37,13 +37,11 @@ pub(super) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 /// What cannot change in the Cluster document of a bootstrapped cluster with so many nodes and controllers.
 pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize) -> Vec<Problem> {
     type Field = (&'static str, fn(&Cluster) -> String, &'static str);
-    let always: [Field; 1] = [
-        (
-            "network.clusterDomain",
-            |cluster| cluster.network.cluster_domain.clone(),
-            "running pods and their tokens have it",
-        ),
-    ];
+    let always: [Field; 1] = [(
+        "network.clusterDomain",
+        |cluster| cluster.network.cluster_domain.clone(),
+        "running pods and their tokens have it",
+    )];
     let apart = "nodes that have changed could not reach those that have not";
     let among_nodes: [Field; 4] = [
         ("network.provider", |cluster| format!("{:?}", cluster.network.provider).to_lowercase(), apart),

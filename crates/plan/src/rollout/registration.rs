@@ -49,7 +49,8 @@ pub(super) fn why_held_up(membership: &Membership) -> Option<String> {
 pub(super) fn pending(membership: &Membership) -> Vec<&Member> {
     let goal = membership.goal();
     // With no rollout to halt, this keeps a failure from spreading.
-    let has_failed = |member: &Member| member.rollout_progress.is_at(goal) && member.rollout_progress.failure(goal).is_some();
+    let has_failed =
+        |member: &Member| member.rollout_progress.is_at(goal) && member.rollout_progress.failure(goal).is_some();
     if membership.members.values().any(has_failed) || why_held_up(membership).is_some() {
         return Vec::new();
     }

@@ -24,12 +24,7 @@ fn identity(number: u8) -> Identity {
 fn site() -> Config {
     let node = |number| {
         let role = Some(if number < 4 { NodeRole::Controller } else { NodeRole::Worker });
-        Node {
-            name: Some(identity(number).name),
-            address: Some(identity(number).address),
-            role,
-            ..Node::default()
-        }
+        Node { name: Some(identity(number).name), address: Some(identity(number).address), role, ..Node::default() }
     };
     let signer = Secrets::generate(0).unwrap().ca(CertificateAuthority::NodeApi).unwrap().active.clone();
     let mut cluster = Cluster::default();

@@ -168,14 +168,24 @@ fn watch_page_during_a_halted_rollout() {
 
 #[test]
 fn metrics_page() {
-    assert_snapshot!(metrics::page(&unhealthy_status(), &dates(NOW + 300 * DAY, NOW - HOUR), &metrics::Drops::default()));
+    assert_snapshot!(metrics::page(
+        &unhealthy_status(),
+        &dates(NOW + 300 * DAY, NOW - HOUR),
+        &metrics::Drops::default()
+    ));
 }
 
 fn path_to_n2(is_kubelet_open: bool, largest_ping: u32) -> PathTest {
     let node_api = PortTest { of: "the node API".into(), port: 6442, is_open: true };
     let kubelet = PortTest { of: "the kubelet".into(), port: 10250, is_open: is_kubelet_open };
-    let tunnel =
-        TunnelTest { family: evenkeel_config::IpFamily::V4, port: 8472, mtu: 1450, largest_answered: Some(largest_ping), host_answers: true, route: None };
+    let tunnel = TunnelTest {
+        family: evenkeel_config::IpFamily::V4,
+        port: 8472,
+        mtu: 1450,
+        largest_answered: Some(largest_ping),
+        host_answers: true,
+        route: None,
+    };
     PathTest { to: "n2".into(), endpoints: vec![node_api, kubelet], tunnel: Some(tunnel), secondary_tunnel: None }
 }
 

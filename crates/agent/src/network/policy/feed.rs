@@ -82,7 +82,11 @@ impl Feed {
     }
 }
 
-async fn page(State(PolicyFeed { feed, cluster_store }): State<PolicyFeed>, caller: Caller, body: Body) -> Answer<Page> {
+async fn page(
+    State(PolicyFeed { feed, cluster_store }): State<PolicyFeed>,
+    caller: Caller,
+    body: Body,
+) -> Answer<Page> {
     // The membership is not kept, or each poll would keep a copy of it alive.
     let nodes = {
         let caller = Authenticated::begin(&cluster_store, caller.key).await?;

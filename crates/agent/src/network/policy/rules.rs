@@ -228,9 +228,12 @@ impl Rules {
     }
 
     fn close(&mut self, input: &Input) -> Result<()> {
-        self.write(Tables::Closed, |_, is_whole| {
-            if is_whole { Known::nothing(input).compiler.whole() } else { String::new() }
-        })?;
+        self.write(
+            Tables::Closed,
+            |_, is_whole| {
+                if is_whole { Known::nothing(input).compiler.whole() } else { String::new() }
+            },
+        )?;
         self.admit(BTreeSet::new());
         Ok(())
     }

@@ -89,7 +89,13 @@ impl Identity {
         let NodeCache { announcements, schedulability, .. } = cache.as_ref().ok()?;
         let announcements = announcements.all();
         let is_off = |name: &str| schedulability.get(name).is_some_and(is_unreachable);
-        Some(look(&ProbedNodes { announcements, is_off: &is_off, own_name: &self.name, overlay: &self.overlay, family }))
+        Some(look(&ProbedNodes {
+            announcements,
+            is_off: &is_off,
+            own_name: &self.name,
+            overlay: &self.overlay,
+            family,
+        }))
     }
 }
 

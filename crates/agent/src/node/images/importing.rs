@@ -128,9 +128,7 @@ pub fn tag_helper(runtime: &Runtime, helper: &str) -> Result<()> {
     let local = runtime.needs_local_flag.then_some("--local");
     let output =
         runtime.command("images").args(["tag", "--force"]).args(local).args([helper, HELPER_IMAGE]).output()?;
-    if !output.status.success() {
-        bail!("cannot name the helper image: {}", String::from_utf8_lossy(&output.stderr).trim());
-    }
+    printed(output).context("cannot name the helper image")?;
     Ok(())
 }
 

@@ -115,7 +115,10 @@ impl NodeLoop {
         let node = &self.local.node;
         let has_turn = node.cluster.membership_view.as_ref().is_some_and(|view| planned_restarts::has_turn(&view.me));
         let is_restarting = self.restarting_since.is_some_and(|since| since.elapsed() < CONFIRM_TIMEOUT);
-        node.generations.is_unconfirmed() || is_restarting || self.registered_again.is_some() || (has_turn && self.desired.1.elapsed() < CONFIRM_TIMEOUT)
+        node.generations.is_unconfirmed()
+            || is_restarting
+            || self.registered_again.is_some()
+            || (has_turn && self.desired.1.elapsed() < CONFIRM_TIMEOUT)
     }
 
     /// A change's time runs only once its binaries are there, and while the operator has stopped nothing.

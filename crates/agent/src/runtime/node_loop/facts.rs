@@ -35,7 +35,8 @@ impl NodeLoop {
     }
 
     fn note_pod_subnets(&mut self, progress: &NodeProgress) {
-        let Some(&Registered { pod_subnet: Some(primary), secondary_pod_subnet: secondary, .. }) = progress.registered()
+        let Some(&Registered { pod_subnet: Some(primary), secondary_pod_subnet: secondary, .. }) =
+            progress.registered()
         else {
             return;
         };

@@ -18,7 +18,9 @@ use evenkeel_config::Component;
 use evenkeel_plan::{
     etcd::health::Finding,
     network::{guard, probe},
-    node::conditions::{Affects, BACKUPS, COMPONENTS, DISKS, MEMBERSHIP, PODS, PRESSURE, ROUTING, StageName, VERIFICATION},
+    node::conditions::{
+        Affects, BACKUPS, COMPONENTS, DISKS, MEMBERSHIP, PODS, PRESSURE, ROUTING, StageName, VERIFICATION,
+    },
 };
 use tokio::sync::watch;
 

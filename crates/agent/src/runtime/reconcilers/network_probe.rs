@@ -28,7 +28,8 @@ impl Reconcilers {
             self.network_probe.skip();
             return local.node.passes_network_probe;
         }
-        let is_set_up = progress.network.done().is_some() && self.overlay.condition.get().done().is_some()
+        let is_set_up = progress.network.done().is_some()
+            && self.overlay.condition.get().done().is_some()
             && self.network_policy_sync.get().done().is_some();
         let is_verified = self.verification.condition.get().done().is_some();
         let applied = local.applied_in_cluster().filter(|_| is_set_up);

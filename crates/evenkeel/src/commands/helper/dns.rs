@@ -32,7 +32,8 @@ pub fn resolve(name: &str, timeout: Duration) -> Result<IpAddr> {
     }
     // Cluster DNS has the cluster's primary family, as a Service does unless it asks for the other.
     let families = [IpFamily::of(server), IpFamily::of(server).other()];
-    let questions: Vec<_> = names.iter().flat_map(|name| families.map(|family| question(name, family))).flatten().collect();
+    let questions: Vec<_> =
+        names.iter().flat_map(|name| families.map(|family| question(name, family))).flatten().collect();
     let began = Instant::now();
     loop {
         let tried = Instant::now();

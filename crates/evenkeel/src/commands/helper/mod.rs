@@ -44,7 +44,10 @@ impl Action {
             Self::Scrub { directory } => evenkeel_host::volumes::clear(&directory, |_| true)?,
             Self::Serve { listen } => {
                 let listener = bind(listen)?;
-                output::note(format_args!("listening on {}", listener.local_addr().context("the socket has no address")?));
+                output::note(format_args!(
+                    "listening on {}",
+                    listener.local_addr().context("the socket has no address")?
+                ));
                 for stream in listener.incoming().flatten() {
                     let _ = thread::Builder::new().spawn(move || answer(&stream));
                 }

@@ -103,14 +103,18 @@ fn fit_ranges(given: &mut Loaded, hosts: Families) -> Result<bool, Failure> {
         return Ok(false);
     }
     let is_of_ranges = |path: &String| {
-        ["podCIDRs", "serviceCIDRs", "nodeCIDRMaskSizes", "flannel"].iter().any(|key| path.starts_with(&format!("network.{key}")))
+        ["podCIDRs", "serviceCIDRs", "nodeCIDRMaskSizes", "flannel"]
+            .iter()
+            .any(|key| path.starts_with(&format!("network.{key}")))
     };
     if given.origins.0.keys().any(is_of_ranges) {
         if hosts == Families::Dual {
             return Ok(false);
         }
-        return Err(Failure::bad_input("the config has a pod range of a family that --ip-family does not give the hosts")
-            .hint("leave --ip-family out, and the hosts get the config's families"));
+        return Err(Failure::bad_input(
+            "the config has a pod range of a family that --ip-family does not give the hosts",
+        )
+        .hint("leave --ip-family out, and the hosts get the config's families"));
     }
     let parse = |ranges: Vec<&str>| ranges.into_iter().map(str::parse).collect::<Result<Vec<IpNet>, _>>();
     network.pod_cidrs = parse(hosts.pod_ranges()).context("the lab has a bad pod range")?;
@@ -148,7 +152,9 @@ impl Args {
             spec = check(Spec { families: families_of(&given.config.cluster.network), ..spec })?;
         }
         let config_file = match &self.config {
-            _ if fit_ranges(&mut given, spec.families)? => Some(given.config.in_full().context("cannot write the config")?.into_bytes()),
+            _ if fit_ranges(&mut given, spec.families)? => {
+                Some(given.config.in_full().context("cannot write the config")?.into_bytes())
+            }
             Some(path) => Some(self_contained(path, &given.config)?),
             None => None,
         };
@@ -265,7 +271,8 @@ mod tests {
 
     #[test]
     fn the_cluster_gets_the_hosts_families_unless_its_config_names_ranges() {
-        let load = |text: &str| evenkeel_config::load("", text.as_bytes(), &|_| Err(ErrorKind::NotFound.into())).unwrap();
+        let load =
+            |text: &str| evenkeel_config::load("", text.as_bytes(), &|_| Err(ErrorKind::NotFound.into())).unwrap();
         let cluster_on = |hosts, text| {
             let mut given = load(text);
             fit_ranges(&mut given, hosts).ok()?;

@@ -93,7 +93,8 @@ fn refuse_further_ranges_before_1_33(draft: &mut Draft) {
         && let Some(version) = inputs.assets.version_of(Binary::KubeApiserver)
         && version < Version::new(1, 33, 0)
     {
-        let message = format!("Kubernetes {version} takes one Service range of each family, and {range} is a further one");
+        let message =
+            format!("Kubernetes {version} takes one Service range of each family, and {range} is a further one");
         draft.problem(Problem::new("network.serviceCIDRs", message).hint("add it once the cluster runs 1.33 or later"));
     }
 }

@@ -88,7 +88,15 @@ struct NodeSymptom {
 }
 
 fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
-    NodeSymptom { severity: Severity::Failure, topic, kind: Kind::Other, condition: None, fault: None, cause: cause.into(), fix: fix.into() }
+    NodeSymptom {
+        severity: Severity::Failure,
+        topic,
+        kind: Kind::Other,
+        condition: None,
+        fault: None,
+        cause: cause.into(),
+        fix: fix.into(),
+    }
 }
 
 fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {

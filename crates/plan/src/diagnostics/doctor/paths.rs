@@ -170,7 +170,8 @@ fn judge_second_family(to: &str, tunnel: &TunnelTest) -> Option<NodeSymptom> {
     if let Some(misrouted) = judge_route(to, tunnel) {
         return Some(NodeSymptom { cause: format!("in {family}, {}", misrouted.cause), ..misrouted });
     }
-    let cause = format!("{to} answers no {family} ping at its end of the overlay, although it does in {}", family.other());
+    let cause =
+        format!("{to} answers no {family} ping at its end of the overlay, although it does in {}", family.other());
     let fix = format!("look at the rules and routes for {family} on both nodes");
     tunnel.largest_answered.is_none().then(|| warning(Topic::Network, cause, fix).of(Kind::Background))
 }
@@ -203,6 +204,7 @@ fn judge_mtu(to: &str, &TunnelTest { family, mtu, largest_answered, .. }: &Tunne
     let largest = largest_answered.filter(|largest| *largest < mtu)?;
     let cause =
         format!("pod packets of {largest} bytes get to {to} and back, and those of {mtu} vanish without an error");
-    let fix = format!("raise the MTU of the path, or set network.vxlan.mtu to {}", largest.saturating_add(overhead(family)));
+    let fix =
+        format!("raise the MTU of the path, or set network.vxlan.mtu to {}", largest.saturating_add(overhead(family)));
     Some(failure(Topic::Mtu, cause, fix).of(Kind::Mtu))
 }

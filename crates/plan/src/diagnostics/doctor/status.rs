@@ -127,7 +127,9 @@ fn of_condition(name: &str, condition: &ConditionStatus) -> NodeSymptom {
 
 fn fix_for_disk(kind: Option<FaultKind>) -> &'static str {
     match kind {
-        Some(FaultKind::NoInodes) => "delete some files there; `du --inodes -x DIRECTORY | sort -n` finds where they are",
+        Some(FaultKind::NoInodes) => {
+            "delete some files there; `du --inodes -x DIRECTORY | sort -n` finds where they are"
+        }
         Some(FaultKind::DiskFull) => "free some space there, or enlarge the disk",
         Some(FaultKind::NoExec) => {
             "`findmnt -T DIRECTORY` names the mount; run `mount -o remount,exec` on it, and change /etc/fstab"

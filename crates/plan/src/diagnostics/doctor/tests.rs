@@ -34,7 +34,12 @@ fn path(to: &str, [node_api, kubelet]: [bool; 2], tunnel: Option<(Option<u32>, b
         host_answers,
         route: None,
     });
-    PathTest { to: to.into(), endpoints: [(6442, node_api), (10250, kubelet)].map(endpoint).into(), tunnel, secondary_tunnel: None }
+    PathTest {
+        to: to.into(),
+        endpoints: [(6442, node_api), (10250, kubelet)].map(endpoint).into(),
+        tunnel,
+        secondary_tunnel: None,
+    }
 }
 
 fn with(path: PathTest) -> Examination {
@@ -141,7 +146,14 @@ fn a_worker_tries_only_the_apis_of_controllers() {
     let at = |port: u16| std::net::SocketAddr::from(([192, 0, 2, 1], port));
     let ports = |role, control_plane, is_itself| {
         let endpoints = Endpoints { node_api: at(1), kubelet: at(2), control_plane };
-        let peer = Contact { name: String::new(), role, key: Sha256([0; 32]), endpoints, pod_subnet: None, secondary_pod_subnet: None };
+        let peer = Contact {
+            name: String::new(),
+            role,
+            key: Sha256([0; 32]),
+            endpoints,
+            pod_subnet: None,
+            secondary_pod_subnet: None,
+        };
         Vec::from_iter(super::paths::endpoints(role, &peer, is_itself).into_iter().map(|(_, at)| at.port()))
     };
     let plane = Some(ControlPlane { api: at(3), etcd: at(4), etcd_peer: at(5) });
@@ -323,7 +335,8 @@ fn a_second_family_is_judged_while_the_first_passes() {
     let of = |primary, largest_answered, route| {
         let mut path = path("n2", [true; 2], Some((primary, true)));
         let first = path.tunnel.clone().unwrap();
-        path.secondary_tunnel = Some(TunnelTest { family: IpFamily::V6, largest_answered, route: Some(route), ..first });
+        path.secondary_tunnel =
+            Some(TunnelTest { family: IpFamily::V6, largest_answered, route: Some(route), ..first });
         judged(&[node("n1", with(path))]).concat()
     };
     assert_eq!(of(Some(1450), Some(1450), PodRoute::Tunnel), "");
@@ -362,7 +375,9 @@ fn a_policy_that_cuts_coredns_off_is_named_and_the_network_is_not_blamed() {
     assert_eq!(of(DnsPolicies { ingress: names(), ..DnsPolicies::default() }, silent()), [""; 0]);
     assert_eq!(
         of(DnsPolicies { egress: names(), ..DnsPolicies::default() }, None),
-        ["warning: for a.test, pods get no answer, and CoreDNS's egress is limited by the NetworkPolicy kube-system/deny-all"]
+        [
+            "warning: for a.test, pods get no answer, and CoreDNS's egress is limited by the NetworkPolicy kube-system/deny-all"
+        ]
     );
 }
 

@@ -150,6 +150,9 @@ mod tests {
 
         let next = [starting("next", "DaemonSet")];
         assert!(awaited(&next, &initial, Duration::ZERO).is_some());
-        assert_eq!([awaited(&next, &initial, REPLICA_STARTS_WITHIN), awaited(&next, &next, Duration::ZERO)], [None, None]);
+        assert_eq!(
+            [awaited(&next, &initial, REPLICA_STARTS_WITHIN), awaited(&next, &next, Duration::ZERO)],
+            [None, None]
+        );
     }
 }

@@ -133,7 +133,8 @@ mod tests {
         for kind in ["DiskPressure", "MemoryPressure", "PIDPressure"] {
             let of = |status| {
                 let conditions = json!([{"type": "Ready", "status": "True"}, {"type": kind, "status": status}]);
-                registered(&view(&json!({"status": {"conditions": conditions}})), true, true, DnsPolicies::default()).pressure
+                registered(&view(&json!({"status": {"conditions": conditions}})), true, true, DnsPolicies::default())
+                    .pressure
             };
             assert!(of("True").unwrap().contains(kind));
             assert_eq!([of("False"), of("Unknown")], [None, None]);

@@ -208,7 +208,10 @@ mod tests {
         }
         old["spec"]["podCIDRs"] = json!(SUBNETS);
         remove(&mut old["status"], "images");
-        old["status"]["addresses"].as_array_mut().unwrap().push(json!({"type": "InternalIP", "address": "2001:db8::2"}));
+        old["status"]["addresses"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"type": "InternalIP", "address": "2001:db8::2"}));
         assert_eq!((&new["spec"], &new["status"], world.created), (&old["spec"], &old["status"], 1));
     }
 

@@ -10,7 +10,9 @@ use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use self::probing::PROBE_ACCOUNT;
-pub use self::probing::{probe_labels, PROBE_OF, ProbePod, ProbeWarning, fills_subnet, is_full, probe, probe_label, probe_pod};
+pub use self::probing::{
+    PROBE_OF, ProbePod, ProbeWarning, fills_subnet, is_full, probe, probe_label, probe_labels, probe_pod,
+};
 use super::identities::{ADMIN_GROUP, KUBELET_CLIENT};
 
 pub const NAMESPACE: &str = "kube-system";

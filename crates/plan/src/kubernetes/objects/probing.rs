@@ -198,7 +198,9 @@ mod tests {
         let filled_by =
             |count| fills_subnet(&json!({"spec": {"podCIDR": "10.244.0.0/28"}}), &vec![Pod::default(); count]);
         assert_eq!([3, 12, 13].map(filled_by), [false, false, true]);
-        let dual = |ipv6: &str| fills_subnet(&json!({"spec": {"podCIDRs": ["10.244.0.0/24", ipv6]}}), &vec![Pod::default(); 14]);
+        let dual = |ipv6: &str| {
+            fills_subnet(&json!({"spec": {"podCIDRs": ["10.244.0.0/24", ipv6]}}), &vec![Pod::default(); 14])
+        };
         assert_eq!(["fd00::/64", "fd00::/124"].map(dual), [false, true]);
     }
 

@@ -250,7 +250,9 @@ pub fn adopt_subnets(
         if is_taken || !ranges.pods.iter().any(fits) {
             let name = &member.identity.name;
             let message = format!("the Node {name} has the pod subnet {subnet}, which is not free for it");
-            return Err(Code::Conflict.because(message).hint(format!("`kubectl delete node {name}` has it made again")));
+            return Err(Code::Conflict
+                .because(message)
+                .hint(format!("`kubectl delete node {name}` has it made again")));
         }
         if IpFamily::of_range(subnet) == ranges.primary_family() {
             member.pod_subnet = subnet;

@@ -34,7 +34,20 @@ pub fn document_for(role: Role, document: &Node) -> Node {
     } = document.clone();
     let components = components_for(role, &components);
     // `taints`, `host` and `paths` stay whole: they describe this node and no other.
-    Node { name, role: written, ssh, address, secondary_address, interface, overlay_interface, labels, taints, components, host, paths }
+    Node {
+        name,
+        role: written,
+        ssh,
+        address,
+        secondary_address,
+        interface,
+        overlay_interface,
+        labels,
+        taints,
+        components,
+        host,
+        paths,
+    }
 }
 
 pub fn components_for(role: Role, components: &Components) -> Components {

@@ -13,9 +13,8 @@ pub(super) fn ports(cluster: &Cluster, members: &[(&str, u16)]) -> Option<Served
     let plane = ControlPlane { api: at(1, 6443), etcd: at(1, 2379), etcd_peer: at(1, 2380) };
     let control_plane = (!members.is_empty()).then_some(plane);
     let endpoints = Endpoints { node_api: at(1, 6442), kubelet: at(1, 10250), control_plane };
-    let member = |(name, port): &(&str, u16)| {
-        (name.parse().unwrap(), Sockets { client: at(1, *port), peer: at(1, port + 1) })
-    };
+    let member =
+        |(name, port): &(&str, u16)| (name.parse().unwrap(), Sockets { client: at(1, *port), peer: at(1, port + 1) });
     let mut identity = Identity::new("n1", at(1, 0).ip());
     let mut pods = vec!["10.244.0.0/16".parse().unwrap()];
     if let Some(range) = IpFamily::V6.first_range(&cluster.network.pod_cidrs) {

@@ -18,8 +18,8 @@ use evenkeel_config::{Cluster, Component, Sha256};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use self::nodes::OtherNodes;
 pub use self::controllers::Controllers;
+use self::nodes::OtherNodes;
 use super::{overlay::Overlay, peers::Announcements};
 
 pub const TABLE: &str = "inet evenkeel-guard";
@@ -93,7 +93,8 @@ impl KnownSources {
     /// `callers` has the address from which each key last called the node API.
     pub fn follow_controllers(&mut self, controllers: &Controllers, callers: &BTreeMap<Sha256, IpAddr>) {
         self.controllers.extend(callers);
-        self.controllers.retain(|key, address| controllers.keys.contains(key) && !controllers.addresses.contains(address));
+        self.controllers
+            .retain(|key, address| controllers.keys.contains(key) && !controllers.addresses.contains(address));
     }
 
     pub fn node_count(&self) -> usize {

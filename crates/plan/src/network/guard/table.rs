@@ -93,11 +93,19 @@ impl DesiredGuard {
         rules.push("counter name \"routed\" drop".into());
         parts.declarations.push(block("chain routed", rules));
 
-        parts.prerouting.push(format!("iifname {{ \"lo\", \"{BRIDGE}\", \"{}\" }} accept", device_name(&overlay.vxlan)));
+        parts
+            .prerouting
+            .push(format!("iifname {{ \"lo\", \"{BRIDGE}\", \"{}\" }} accept", device_name(&overlay.vxlan)));
         parts.prerouting.extend(matching("daddr", self.pod_ranges.iter().chain(&self.service_ranges), "jump routed"));
     }
 
-    fn guard_etcd(&self, controllers: &Controllers, addresses: &BTreeSet<IpAddr>, knows_nodes: bool, parts: &mut Parts) {
+    fn guard_etcd(
+        &self,
+        controllers: &Controllers,
+        addresses: &BTreeSet<IpAddr>,
+        knows_nodes: bool,
+        parts: &mut Parts,
+    ) {
         let mut rules = vec!["iifname \"lo\" accept".into()];
         let sources: Vec<_> = addresses.iter().copied().map(IpNet::from).collect();
         rules.extend(matching("saddr", sources.iter().chain(&self.allowed_to_etcd), "accept"));
@@ -134,7 +142,8 @@ impl Parts {
     }
 
     fn into_table(mut self) -> String {
-        let hooks = [("prerouting", "mangle", self.prerouting), ("input", LATE, self.input), ("forward", LATE, self.forward)];
+        let hooks =
+            [("prerouting", "mangle", self.prerouting), ("input", LATE, self.input), ("forward", LATE, self.forward)];
         for (hook, priority, rules) in hooks.into_iter().filter(|(.., rules)| !rules.is_empty()) {
             let head = format!("type filter hook {hook} priority {priority}; policy accept;");
             self.declarations.push(block(&format!("chain {hook}"), [head].into_iter().chain(rules)));

@@ -35,7 +35,8 @@ fn worker() -> DesiredGuard {
 
 /// With the main etcd's client port and a datastore's.
 fn controller() -> DesiredGuard {
-    let etcd_ports = [(2379, false), (6666, true)].map(|(port, serves_pods)| EtcdPort { address: at(1, port), serves_pods });
+    let etcd_ports =
+        [(2379, false), (6666, true)].map(|(port, serves_pods)| EtcdPort { address: at(1, port), serves_pods });
     DesiredGuard { etcd_ports: etcd_ports.into(), ..worker() }
 }
 
@@ -73,7 +74,8 @@ fn part(table: &str, head: &str) -> Vec<String> {
 
 #[test]
 fn the_tunnel_is_open_to_each_address_of_the_other_nodes_and_never_to_pods() {
-    let table = worker().table(&controllers(Phase::Member), &knowing(&worker(), [node(1, None), node(3, None)])).unwrap();
+    let table =
+        worker().table(&controllers(Phase::Member), &knowing(&worker(), [node(1, None), node(3, None)])).unwrap();
     assert_eq!(part(&table, "set nodes-ip")[1], "elements = { 192.0.2.2, 192.0.2.3, 198.51.100.3 }");
     assert_eq!(part(&table, "set nodes-ip6")[1], "elements = { 2001:db8::3 }");
     let from_pods = r#"iifname { "cni0", "flannel.1" } counter name "tunnel" drop"#;
@@ -98,7 +100,8 @@ fn the_tunnel_is_open_to_each_address_of_the_other_nodes_and_never_to_pods() {
 
 #[test]
 fn a_pods_address_proves_nothing_where_its_node_has_announced_a_mac() {
-    let nodes = [node(2, Some("02:00:00:00:00:02,x; flush ruleset,ff:ff:ff:ff:ff:ff")), node(4, Some("")), node(6, None)];
+    let nodes =
+        [node(2, Some("02:00:00:00:00:02,x; flush ruleset,ff:ff:ff:ff:ff:ff")), node(4, Some("")), node(6, None)];
     let accepted = |direct_routing| {
         let mut desired = worker();
         desired.overlay.as_mut().unwrap().vxlan.direct_routing = direct_routing;
@@ -148,17 +151,18 @@ fn allowed_ranges_may_overlap_and_open_only_their_own_part() {
         let rules = part(&table, chain);
         assert_eq!(rules[rules.len() - 3..][..2], ["ip saddr { 203.0.113.0/24 } accept", "ip6 saddr { ::/0 } accept"]);
     }
-    assert_eq!(part(&table, "chain etcd")[1..], [
-        "ip saddr { 192.0.2.0/30 } accept",
-        r#"meta l4proto tcp counter name "etcd" reject with tcp reset"#
-    ]);
+    assert_eq!(
+        part(&table, "chain etcd")[1..],
+        ["ip saddr { 192.0.2.0/30 } accept", r#"meta l4proto tcp counter name "etcd" reject with tcp reset"#]
+    );
 }
 
 #[test]
 fn etcd_is_open_to_the_controllers_and_a_datastore_also_to_nodes_and_pods() {
     let desired = DesiredGuard { overlay: None, ..controller() };
     let table = desired.table(&controllers(Phase::Admitted), &knowing(&desired, [node(3, None)])).unwrap();
-    let connection = |to: &str, port, chain| format!("ip daddr {to} tcp dport {port} tcp flags & (syn | ack) == syn jump {chain}");
+    let connection =
+        |to: &str, port, chain| format!("ip daddr {to} tcp dport {port} tcp flags & (syn | ack) == syn jump {chain}");
     assert_eq!(
         part(&table, "chain input")[1..],
         [connection("192.0.2.1", 2379, "etcd"), connection("192.0.2.1", 6666, "datastore")]
@@ -167,7 +171,10 @@ fn etcd_is_open_to_the_controllers_and_a_datastore_also_to_nodes_and_pods() {
     assert_eq!(part(&table, "chain etcd")[1], "ip saddr { 192.0.2.2/32 } accept");
     assert!(part(&table, "chain datastore").contains(&"ip saddr @nodes-ip accept".into()));
     assert!(!table.contains("prerouting") && !table.contains("udp"), "{table}");
-    assert_eq!(DesiredGuard { overlay: None, ..worker() }.table(&controllers(Phase::Member), &KnownSources::default()), None);
+    assert_eq!(
+        DesiredGuard { overlay: None, ..worker() }.table(&controllers(Phase::Member), &KnownSources::default()),
+        None
+    );
 }
 
 #[test]
@@ -208,10 +215,14 @@ fn a_controller_that_calls_from_another_address_is_let_in_until_it_is_removed() 
 fn a_new_node_starts_closed_and_an_upgraded_one_first_lists_the_nodes() {
     let mut node = running();
     node.generations.last_good = Some(node.generations.desired.clone());
-    let table = |node: &NodeState| controller().table(&controllers(Phase::Member), &KnownSources::initial(node)).unwrap();
+    let table =
+        |node: &NodeState| controller().table(&controllers(Phase::Member), &KnownSources::initial(node)).unwrap();
     let upgraded = table(&node);
     assert!(upgraded.contains("dport 2379"), "{upgraded}");
-    assert!(["dport 8472", "jump routed", "dport 6666", "@nodes"].iter().all(|rule| !upgraded.contains(rule)), "{upgraded}");
+    assert!(
+        ["dport 8472", "jump routed", "dport 6666", "@nodes"].iter().all(|rule| !upgraded.contains(rule)),
+        "{upgraded}"
+    );
     node.generations.last_good = None;
     assert!(["dport 8472", "jump routed", "dport 6666"].iter().all(|rule| table(&node).contains(rule)));
 }

@@ -34,7 +34,11 @@ pub fn of(policies: &SystemPolicies) -> DnsPolicies {
         return DnsPolicies { egress, ..DnsPolicies::default() };
     }
     let for_anyone = with_rules(policies, |rules| rules.iter_mut().for_each(|rule| rule.peers.clear()));
-    DnsPolicies { ingress: isolating(Direction::Ingress), admits_none: !allows(&for_anyone, None, Protocol::Udp), egress }
+    DnsPolicies {
+        ingress: isolating(Direction::Ingress),
+        admits_none: !allows(&for_anyone, None, Protocol::Udp),
+        egress,
+    }
 }
 
 /// Whether a new pod in `kube-system` with these labels may ask CoreDNS, whichever address it gets.
@@ -121,6 +125,9 @@ mod tests {
         assert!(of(&beside_deny_all(open.clone(), json!([]))).ingress.is_empty());
         assert!(!pod_may_ask(&beside_deny_all(open.clone(), json!([]))), "its own egress is denied");
         assert!(pod_may_ask(&beside_deny_all(open.clone(), open)));
-        assert!(!of(&beside_deny_all(json!([{"ports": [udp]}]), json!([]))).ingress.is_empty(), "the probe tries TCP too");
+        assert!(
+            !of(&beside_deny_all(json!([{"ports": [udp]}]), json!([]))).ingress.is_empty(),
+            "the probe tries TCP too"
+        );
     }
 }

@@ -197,9 +197,13 @@ impl PathFault {
                 format!("pods on {peer} cannot reach this node's pods with new connections over {}", protocols(flows))
             }
             Self::LargePackets => {
-                format!("packets as large as the pods' MTU, {mtu}, are lost between this node and {peer}, although small ones pass")
+                format!(
+                    "packets as large as the pods' MTU, {mtu}, are lost between this node and {peer}, although small ones pass"
+                )
             }
-            Self::NoTraffic => format!("no pod traffic passes between this node and {peer}, although {peer} is running"),
+            Self::NoTraffic => {
+                format!("no pod traffic passes between this node and {peer}, although {peer} is running")
+            }
         };
         let kind = match self {
             Self::LargePackets => FaultKind::LargePackets,
@@ -304,7 +308,10 @@ mod tests {
         else {
             panic!("the sending node must report it");
         };
-        assert!(fault.is_of_dns_alone() && fault.describe("n2", 1450).message.contains("n2 over UDP port 53, which DNS uses"));
+        assert!(
+            fault.is_of_dns_alone()
+                && fault.describe("n2", 1450).message.contains("n2 over UDP port 53, which DNS uses")
+        );
     }
 
     #[test]
@@ -348,7 +355,10 @@ mod tests {
         let target = DnsTarget { server: [10, 96, 0, 10].into(), name: "k".into(), address: [10, 96, 0, 1].into() };
         let both = |answer: Answer| DnsAnswers { udp: answer.clone(), tcp: answer };
         let dropped = of_dns(&target, &DnsAnswers { udp: Silent, tcp: Right }, &both(Right), true);
-        assert_eq!(dropped.message, "pods get no answer from cluster DNS at 10.96.0.10 over UDP, although the host does");
+        assert_eq!(
+            dropped.message,
+            "pods get no answer from cluster DNS at 10.96.0.10 over UDP, although the host does"
+        );
         let unexplained = of_dns(&target, &both(Silent), &both(Silent), false).message;
         assert!(unexplained.ends_with("over TCP or UDP, nor does the host"), "{unexplained}");
         for (answer, accepts, words) in [
@@ -366,7 +376,10 @@ mod tests {
         let faults = [PathFault::NoTraffic.describe("n2", 1450), of_own_pods(&Silent).unwrap().in_family(IpFamily::V6)];
         let joined = join(&faults, None);
         assert!(joined.message.ends_with("is running; in IPv6, the host cannot reach its own pods"), "{joined:?}");
-        assert_eq!([joined.kind, join(&faults, Some("a rule")).kind], [FaultKind::NoPodTraffic, FaultKind::DroppedByRule]);
+        assert_eq!(
+            [joined.kind, join(&faults, Some("a rule")).kind],
+            [FaultKind::NoPodTraffic, FaultKind::DroppedByRule]
+        );
     }
 
     #[test]

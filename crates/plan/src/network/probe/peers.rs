@@ -49,7 +49,12 @@ impl ProbedNodes<'_> {
         let address = endpoint.address_in(self.family)?;
         let peer = node.peer(name, self.overlay).ok()?;
         let overlay_address = peer.subnets().find(|subnet| subnet.contains(&address))?.network();
-        can_be_a_host(endpoint.node_api.ip()).then(|| ProbedPeer { name: name.into(), endpoint, address, overlay_address })
+        can_be_a_host(endpoint.node_api.ip()).then(|| ProbedPeer {
+            name: name.into(),
+            endpoint,
+            address,
+            overlay_address,
+        })
     }
 
     /// A few other nodes than `peer`, whose results show whether a fault is with that peer alone.
@@ -123,7 +128,13 @@ mod tests {
 
     fn endpoint(number: u8) -> ProbeEndpoint {
         let node_api = ([192, 0, 2, number], 6442).into();
-        ProbeEndpoint { address: [10, 244, number, 254].into(), secondary_address: None, mtu: 1450, node_api, key: evenkeel_pki::sha256(b"") }
+        ProbeEndpoint {
+            address: [10, 244, number, 254].into(),
+            secondary_address: None,
+            mtu: 1450,
+            node_api,
+            key: evenkeel_pki::sha256(b""),
+        }
     }
 
     fn node(number: u8, probe: Option<String>) -> (String, Announcement) {

@@ -16,9 +16,7 @@ pub fn table(probe: &[IpAddr], api_service: Option<IpAddr>, tunnel_port: u16) ->
         format!("\tchain {hook} {{\n\t\ttype filter hook {hook} priority -350;\n{rules}\t}}\n")
     };
     let tunnel = rule(format!("udp dport {tunnel_port}"));
-    let with = |field: &str, address: &IpAddr| {
-        rule(format!("{} {field} {address}", IpFamily::of(*address).nft_name()))
-    };
+    let with = |field: &str, address: &IpAddr| rule(format!("{} {field} {address}", IpFamily::of(*address).nft_name()));
     let of_probe: String = probe.iter().flat_map(|address| [with("saddr", address), with("daddr", address)]).collect();
     let arriving = of_probe + &tunnel;
     let sent = probe.iter().chain(&api_service).map(|address| with("daddr", address)).collect::<String>() + &tunnel;

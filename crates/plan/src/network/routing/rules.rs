@@ -9,7 +9,9 @@ use evenkeel_api::diagnosis::Diagnosis;
 use evenkeel_config::IpFamily;
 use ipnet::IpNet;
 
-use super::{DesiredRouting, Entry, LOCAL_TABLE, MAIN_TABLE, ObservedRouting, RouteKind, RoutingPlan, TableRoute, anywhere};
+use super::{
+    DesiredRouting, Entry, LOCAL_TABLE, MAIN_TABLE, ObservedRouting, RouteKind, RoutingPlan, TableRoute, anywhere,
+};
 use crate::network::WIDEST_NETWORK;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -183,7 +183,9 @@ pub fn obstacle(overlay: &Overlay, underlay: Underlay, peers: &[Peer], routes: &
         };
         let pods = match peers.iter().find(|peer| peer.subnets().any(hides)) {
             Some(peer) => format!("pods on {}", peer.name),
-            None if overlay.subnets().into_iter().any(|own| own != destination && hides(own)) => "pods on this node".into(),
+            None if overlay.subnets().into_iter().any(|own| own != destination && hides(own)) => {
+                "pods on this node".into()
+            }
             None => continue,
         };
         return Some(format!(

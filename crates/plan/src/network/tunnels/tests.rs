@@ -38,11 +38,7 @@ fn apply(step: OverlayStep, observed: &mut ObservedOverlay) {
     match step {
         OverlayStep::DeleteDevice => *observed = ObservedOverlay { links: links(), ..ObservedOverlay::default() },
         OverlayStep::CreateDevice { tunnel, .. } => {
-            observed.links.push(Interface {
-                name: "flannel.1".into(),
-                tunnel: Some(tunnel),
-                ..Interface::default()
-            });
+            observed.links.push(Interface { name: "flannel.1".into(), tunnel: Some(tunnel), ..Interface::default() });
         }
         OverlayStep::SetDeviceUp { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
         OverlayStep::AddAddress(address) => device.addresses.push(address),
@@ -146,10 +142,7 @@ fn the_tunnel_is_bound_only_to_a_link_that_leads_out() {
         let link = Interface { index: 7, name: name.into(), mtu: 1500, dummy, ..Interface::default() };
         let underlay = Underlay { link: &link, address: overlay().node_address };
         let steps = next_steps(&overlay(), underlay, None, &ObservedOverlay::default());
-        assert!(
-            matches!(steps[..], [OverlayStep::CreateDevice { tunnel, .. }] if tunnel.link == bound),
-            "{steps:?}"
-        );
+        assert!(matches!(steps[..], [OverlayStep::CreateDevice { tunnel, .. }] if tunnel.link == bound), "{steps:?}");
     }
 }
 

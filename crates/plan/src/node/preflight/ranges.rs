@@ -22,7 +22,8 @@ pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 pub fn of_new_ranges(facts: &Facts, node: &NodeState, new: &Network) -> Vec<Finding> {
     let running = node.generations.running_generation();
     let old = &running.config.cluster.network;
-    let mut findings = overlaps(facts, new, |range| old.pod_cidrs.contains(&range) || old.service_cidrs.contains(&range));
+    let mut findings =
+        overlaps(facts, new, |range| old.pod_cidrs.contains(&range) || old.service_cidrs.contains(&range));
     findings.retain(|finding| finding.fatal);
     if old.families() != new.families() && new.provider != Provider::None {
         let overlay_interface = running.node().and_then(|document| document.overlay_interface.as_deref());

@@ -147,7 +147,8 @@ pub fn settings<'a>(claims: &'a Claims, now: impl Fn(&str) -> Option<String>, ot
     let decide = |(key, ours): (&'a str, &str)| {
         let value =
             claims.earlier_sysctls.get(key).filter(|earlier| *earlier != ours && now(key).as_deref() == Some(ours))?;
-        let needed = others_route && [FORWARDING, BRIDGE_FILTERING, IPV6_FORWARDING, IPV6_BRIDGE_FILTERING].contains(&key);
+        let needed =
+            others_route && [FORWARDING, BRIDGE_FILTERING, IPV6_FORWARDING, IPV6_BRIDGE_FILTERING].contains(&key);
         Some(if needed { Setting::StillNeeded { key } } else { Setting::Restore { key, value } })
     };
     SYSCTLS.into_iter().filter_map(decide).collect()

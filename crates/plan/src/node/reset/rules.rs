@@ -40,8 +40,7 @@ pub fn nft_commands(listing: &str, claims: Option<&Claims>) -> Vec<String> {
         } else if is_portmaps {
             commands.extend(rules().filter(|(_, rule)| is_ours(&rule.text)).map(|(chain, rule)| chain.delete(rule)));
         } else {
-            commands
-                .extend(chains.iter().filter(|chain| chain.forwards()).flat_map(|chain| open_chain(chain, &[])));
+            commands.extend(chains.iter().filter(|chain| chain.forwards()).flat_map(|chain| open_chain(chain, &[])));
         }
     }
     commands
@@ -95,7 +94,10 @@ mod tests {
     use super::*;
 
     fn claims() -> Claims {
-        Claims { pod_ranges: ["10.244.0.0/16", "fd00:244::/56"].map(|range| range.parse().unwrap()).into(), ..Claims::default() }
+        Claims {
+            pod_ranges: ["10.244.0.0/16", "fd00:244::/56"].map(|range| range.parse().unwrap()).into(),
+            ..Claims::default()
+        }
     }
 
     fn table(name: &str, rules: &[&str]) -> String {

@@ -23,8 +23,15 @@ use crate::{
 const MOST_NAMED: usize = 8;
 const LONGEST_VALUE: usize = 60;
 /// Without these, what runs stays as it is.
-const KEPT_WHEN_LEFT_OUT: [&[&str]; 7] =
-    [&["kubernetes", "version"], &["assets", "source"], &["role"], &["ssh"], &["address"], &["secondaryAddress"], &["interface"]];
+const KEPT_WHEN_LEFT_OUT: [&[&str]; 7] = [
+    &["kubernetes", "version"],
+    &["assets", "source"],
+    &["role"],
+    &["ssh"],
+    &["address"],
+    &["secondaryAddress"],
+    &["interface"],
+];
 /// Lists in which each item stands for itself, so that replacing one removes it.
 const SETS: [&str; 5] = ["extraNames", "encryptTo", "mirrors", "dependsOn", "prune"];
 

@@ -16,7 +16,8 @@ fn dual_stack_identity() -> Identity {
 }
 
 fn rendered_as(identity: &Identity, yaml: &str) -> Rendered {
-    with_placeholders(&config(yaml), Role::Controller, |inputs| render(&Inputs { identity, ..*inputs }).unwrap()).unwrap()
+    with_placeholders(&config(yaml), Role::Controller, |inputs| render(&Inputs { identity, ..*inputs }).unwrap())
+        .unwrap()
 }
 
 fn restarted(before: &Rendered, after: &Rendered) -> Vec<Component> {

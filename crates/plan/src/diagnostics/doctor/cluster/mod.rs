@@ -17,13 +17,16 @@ pub(super) use self::pods::on_dead_nodes as pods_on_dead_nodes;
 pub use self::pods::tells_of_volumes;
 use self::{
     dry_runs::Refusal,
-    views::{
-        ApiService, Definition, EndpointSlice, Event, Namespace, Node, Service,
-        WebhookConfiguration,
-    },
+    views::{ApiService, Definition, EndpointSlice, Event, Namespace, Node, Service, WebhookConfiguration},
 };
 use super::NodeSymptom;
-use crate::{kubernetes::{definitions::ServiceReference, views::{Metadata, Pod}}, storage::objects as storage};
+use crate::{
+    kubernetes::{
+        definitions::ServiceReference,
+        views::{Metadata, Pod},
+    },
+    storage::objects as storage,
+};
 
 /// What a controller has read from the API.
 #[derive(Default)]
