@@ -9,10 +9,11 @@ use evenkeel_api::{
     status::{CONFIRM_TIMEOUT, Progress, Status},
 };
 use evenkeel_config::Component;
-use evenkeel_host::facts;
+use evenkeel_host::{facts, resolver};
 use evenkeel_plan::{
     components::{failure, supervise::ObservedComponent},
     diagnostics::planned_restarts,
+    host::facts::Facts,
     node::{new_ranges, stages::NodeProgress},
     rollout::{
         following::{self, Candidate},
@@ -56,7 +57,8 @@ impl NodeLoop {
             return Progress::Done(candidate.clone());
         }
         let has_just_booted = self.booted_at.is_some_and(|at| at.elapsed() < ADDRESSES_ARRIVE_WITHIN);
-        match facts::addresses().map(|facts| new_ranges::obstacle(node, &candidate.generation, &facts)) {
+        let facts = facts::addresses().map(|facts| Facts { resolvers: resolver::pod_resolver_candidates(), ..facts });
+        match facts.map(|facts| new_ranges::obstacle(node, &candidate.generation, &facts)) {
             Ok(None) => Progress::Done(candidate.clone()),
             Ok(Some(obstacle)) if has_just_booted => Progress::Working(obstacle.message),
             Ok(Some(obstacle)) => Progress::Failed(obstacle),
