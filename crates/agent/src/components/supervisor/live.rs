@@ -111,9 +111,11 @@ impl Live {
     }
 
     pub fn freshness(&self, spec: Option<&ProcessSpec>) -> Freshness {
-        let compare =
-            |spec: &ProcessSpec| renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time());
-        spec.map_or(Freshness::Current, compare)
+        let Some(spec) = spec else { return Freshness::Current };
+        match renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time()) {
+            Freshness::Renewable if spec.defers_renewal => Freshness::Current,
+            freshness => freshness,
+        }
     }
 
     pub fn is_healthy(&self) -> bool {

@@ -125,6 +125,7 @@ fn spec(script: &str) -> ProcessSpec {
         own_files: Vec::new(),
         fingerprint: script.into(),
         restarts_with: Vec::new(),
+        defers_renewal: false,
         probe: Probe::Cri,
         ports: Vec::new(),
         settings: Vec::new(),

@@ -46,6 +46,7 @@ pub(super) struct Draft<'a> {
     client_certificates: Vec<&'static str>,
     /// The certificates that it never reloads.
     pub certificates_read_at_start: Vec<&'static str>,
+    pub defers_renewal: bool,
     ports: Vec<Port>,
     own_files: Vec<String>,
 }
@@ -69,6 +70,7 @@ impl<'a> Draft<'a> {
             read_at_start: Context::new(&SHA256),
             client_certificates: Vec::new(),
             certificates_read_at_start: Vec::new(),
+            defers_renewal: false,
             ports: Vec::new(),
             own_files: Vec::new(),
         };
@@ -342,6 +344,7 @@ impl<'a> Draft<'a> {
             settings: self.settings(),
             fingerprint: hex::encode(self.read_at_start.finish()),
             restarts_with,
+            defers_renewal: self.defers_renewal,
             ports: self.ports,
             own_files: self.own_files,
             // etcd leaves the mode of its snapshots to the umask. The others make files that pods must read.

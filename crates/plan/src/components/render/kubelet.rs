@@ -18,6 +18,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     // (Kubernetes #133001).
     draft.certificates_read_at_start.push("kubelet-server");
     let inputs = draft.inputs;
+    // Its certificate gets the node's second address before the node is drained for its second subnet. Until 1.35, a
+    // restart makes pods with a readiness probe unready for a moment, so it waits for that drain.
+    draft.defers_renewal = inputs.own_pod_ranges().len() < inputs.ranges.pods.len();
     draft.reserve_flag("--config", "put the file's keys under config");
     draft.reserve_flag("--hostname-override", "set name in the Node document");
     draft.reserve_flag("--node-ip", "set address in the Node document");

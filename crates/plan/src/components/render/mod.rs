@@ -195,6 +195,8 @@ pub struct ProcessSpec {
     pub fingerprint: String,
     /// Certificates that it would not reload before the old ones expire.
     pub restarts_with: Vec<&'static str>,
+    /// Another restart is coming, and a renewed certificate waits for that unless the old one is about to expire.
+    pub defers_renewal: bool,
     pub probe: Probe,
     pub ports: Vec<Port>,
     /// What the operator set, for finding the cause of a failure.

@@ -36,6 +36,7 @@ fn the_control_plane_follows_the_config_and_the_nodes_components_follow_its_subn
     let after = rendered_as(identity, DUAL_STACK);
     assert_eq!(restarted(&before, &between), [KubeApiserver, KubeControllerManager]);
     assert_eq!(restarted(&between, &after), [Kubelet, KubeProxy]);
+    assert_eq!([&before, &between, &after].map(|out| out.processes[&Kubelet].defers_renewal), [false, true, false]);
 
     for (component, flag, value) in [
         (KubeApiserver, "--service-cluster-ip-range", "10.96.0.0/12,fd00:96::/112"),
