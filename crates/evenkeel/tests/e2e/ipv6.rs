@@ -15,7 +15,8 @@ fn two_hosts_with_only_ipv6_are_a_cluster() {
     let spec = Spec { hosts: 2, init: Init::Systemd, families: Families::Ipv6, ..Spec::default() };
     let config = format!("network: {{{}}}", Families::Ipv6.network_settings());
     scenarios!(
-        Cluster::create(spec, &config).grown_to(1, 1),
+        Cluster::create(spec, &config),
+        a_worker_joins_under_deny_all,
         // Pods, Services, DNS and host ports.
         servers::deploy,
         nodes_pods_and_services_have_only_ipv6,
@@ -25,9 +26,14 @@ fn two_hosts_with_only_ipv6_are_a_cluster() {
         both_hosts_come_back_from_a_power_cut,
         policy_health::deny_all_fails_no_check_and_doctor_names_it,
         long(policy_health::deny_all_holds_up_no_rollout_and_no_boot),
-        a_worker_is_reset_and_joins_again_under_deny_all,
-        moving::a_worker_follows_its_ipv6_address,
+        long(moving::a_worker_follows_its_ipv6_address),
+        reset_leaves_only_the_hosts_own_network,
     );
+}
+
+fn a_worker_joins_under_deny_all(cluster: &Cluster) {
+    let _policies = DenyAll::apply(cluster.node(1));
+    cluster.node(2).join(&cluster.token(""));
 }
 
 fn nodes_pods_and_services_have_only_ipv6(cluster: &Cluster) {
@@ -66,18 +72,12 @@ fn both_hosts_come_back_from_a_power_cut(cluster: &Cluster) {
     servers::await_sound(cluster);
 }
 
-fn a_worker_is_reset_and_joins_again_under_deny_all(cluster: &Cluster) {
-    let [admin, worker] = [1, 2].map(|number| cluster.node(number));
-    // `reset` takes their image away.
-    admin.kubectl("delete daemonsets --all");
-    let _policies = DenyAll::apply(admin);
+fn reset_leaves_only_the_hosts_own_network(cluster: &Cluster) {
+    let worker = cluster.node(2);
     worker.sh(&format!("evenkeel leave --yes {TIMEOUT}; evenkeel reset --yes"));
     let left = "{ ip -brief link; ip -6 route show table all; ip -6 rule; nft list ruleset; } |
         { grep -iE 'cni0|flannel|evenkeel|kube|fd00:(244|96):' || true; }";
     assert_eq!(worker.sh(left), "");
     assert_eq!(worker.sh("cat /proc/sys/net/ipv6/conf/all/forwarding"), "0");
     worker.sh("ip -6 route show default | grep fd00:77::fe");
-
-    worker.join(&cluster.token(""));
-    cluster.await_healthy();
 }
