@@ -59,9 +59,17 @@ pub fn rewound(node: &NodeState, maker: &NodeState) -> NodeState {
     let Cluster { kubernetes, assets, .. } = binaries.config.cluster.clone();
     let cluster = Cluster { kubernetes, assets, ..made.config.cluster.clone() };
 
+    let mut nodes = own.config.nodes.clone();
+    // The backup may be from before the cluster got its second family.
+    if cluster.network.secondary_family().is_none() {
+        for document in &mut nodes {
+            document.secondary_address = None;
+        }
+    }
+
     let mut rewound = node.clone();
     rewound.generations.desired = Generation {
-        config: Config { cluster, nodes: own.config.nodes.clone() },
+        config: Config { cluster, nodes },
         request: binaries.request.clone(),
         // The evenkeel that the backup names may be long gone, and the present one reads all that it stored.
         assets: binaries.assets.clone().map(|set| set.with_agent(node.generations.agent())),
@@ -236,6 +244,15 @@ mod tests {
             (cluster.name, cluster.assets),
             (maker.generations.desired.config.cluster.name, node.generations.desired.config.cluster.assets)
         );
+    }
+
+    #[test]
+    fn a_backup_with_one_family_takes_the_secondary_address_out_of_the_document() {
+        let mut node = running();
+        let document = Node { secondary_address: "2001:db8::1".parse().ok(), ..Node::default() };
+        node.generations.desired.config.nodes = vec![document];
+        node.generations.last_good = Some(node.generations.desired.clone());
+        assert_eq!(rewound(&node, &running()).generations.desired.config.nodes, [Node::default()]);
     }
 
     #[test]

@@ -72,7 +72,9 @@ pub fn has_new_secondary_address(member: &Member, heartbeat: &Heartbeat) -> bool
 
 fn may_have_as_secondary(member: &Member, address: IpAddr, membership: &Membership, config: &Config) -> bool {
     let is_taken = membership.members.values().any(|other| other.identity.secondary_address == Some(address));
-    !is_taken && validation::secondary_address(address, member.role, config).is_none()
+    // In a rollout, the node may have the second family before the controller that answers it.
+    let is_needed = config.cluster.network.secondary_family().is_some() || membership.rollout().is_some();
+    is_needed && !is_taken && validation::secondary_address(address, member.role, config).is_none()
 }
 
 /// Whether a member that was behind now reports the present epoch.

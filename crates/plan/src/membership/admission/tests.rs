@@ -535,6 +535,16 @@ fn two_nodes_can_swap_their_secondary_addresses_and_none_takes_anothers() {
 }
 
 #[test]
+fn a_cluster_with_one_family_records_no_secondary_address() {
+    let World { mut membership, config, .. } = World::new();
+    let Member { id, key, identity, .. } = dual_stack_member(1, Role::Controller, Phase::Member);
+    let Identity { address, secondary_address, .. } = identity;
+    let heartbeat = Heartbeat { address: Some(address), secondary_address, ..Heartbeat::default() };
+    sync(&mut membership, key, &heartbeat, &config).unwrap();
+    assert_eq!(membership.members[&id].identity.secondary_address, None);
+}
+
+#[test]
 fn an_adopted_subnet_replaces_only_that_of_its_family() {
     let World { mut membership, config, .. } = dual_stack_world();
     let id = member(1, Role::Controller, Phase::Member).id;
