@@ -7,12 +7,13 @@ use std::{
     os::unix::{fs::MetadataExt, process::CommandExt},
     path::Path,
     process::Command,
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result};
 use evenkeel_api::{assets::Binary, layout::Layout};
 use evenkeel_config::Sha256;
-use evenkeel_host::files;
+use evenkeel_host::{binaries, files};
 use evenkeel_plan::rollout::{
     agent_upgrade::{self, AgentStep},
     node_rollback,
@@ -58,6 +59,15 @@ impl OwnBinary {
             }
         }
     }
+}
+
+/// Whether this agent is on trial, and a rollback would hand over to an evenkeel of the node API's version 1. That one
+/// would neither update nor remove the nftables tables that came later, so they wait until this binary is installed.
+pub fn can_return_to_first_release(layout: &Layout) -> bool {
+    // Installing starts a new process.
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    let versions = || binaries::run(&layout.agent_binary().to_string_lossy(), &["agent", "--node-api"]);
+    *ANSWER.get_or_init(|| OwnBinary::new(layout).is_from_store && versions().is_ok_and(|it| it.trim() == "1 1"))
 }
 
 /// Copies the running binary to `place`.
