@@ -12,7 +12,7 @@ use evenkeel_api::{
     assets::{Binary, binary_of},
     layout::SYSTEM_PATH,
 };
-use evenkeel_config::{Component, Overrides, Problem};
+use evenkeel_config::{Component, IpFamily, Overrides, Problem};
 use evenkeel_pki::CertificateAuthority;
 use ipnet::Ipv6Net;
 use ring::digest::{Context, SHA256};
@@ -381,9 +381,14 @@ fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, component: Co
     let identity = inputs.identity;
     let ranges = inputs.ranges;
     let domain = &inputs.config.cluster.network.cluster_domain;
-    let addresses = comma_separated(&identity.addresses());
-    let networks = comma_separated(&[ranges.pod_ranges(), ranges.services.clone()].concat());
-    let ours = format!("{addresses},{},{networks},.svc,.{domain}", identity.name);
+    let mut networks = [ranges.pod_ranges(), ranges.services.clone()].concat();
+    // A new family must not restart the kubelet before its node is drained.
+    if component == Component::Kubelet {
+        let own = inputs.own_pod_ranges();
+        networks.retain(|range| IpFamily::of_range(*range).first_range(&own).is_some());
+    }
+    // Nothing dials the secondary address, and a change of it must not restart the control plane.
+    let ours = format!("{},{},{},.svc,.{domain}", identity.address, identity.name, comma_separated(&networks));
     // These two dial other nodes. A list of those would restart them at each join.
     let nodes = match component {
         _ if component.is_etcd() => Some("*".into()),

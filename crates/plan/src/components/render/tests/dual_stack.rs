@@ -55,6 +55,18 @@ fn the_control_plane_follows_the_config_and_the_nodes_components_follow_its_subn
     }
 }
 
+#[test]
+fn a_proxy_causes_no_restart_for_a_second_address_nor_of_a_kubelet_before_its_drain() {
+    let proxy = "components: {kubelet: &a {env: {HTTPS_PROXY: 'http://p.test'}}, etcd: *a}";
+    let with_one_subnet = |identity: &Identity| {
+        let render_as = |inputs: &Inputs| render(&Inputs { identity, secondary_pod_subnet: None, ..*inputs }).unwrap();
+        with_placeholders(&config(&format!("{DUAL_STACK}\n{proxy}")), Role::Controller, render_as).unwrap()
+    };
+    let between = with_one_subnet(&dual_stack_identity());
+    assert_eq!(restarted(&with_one_subnet(&identity()), &between), []);
+    assert!(!restarted(&rendered_as(&identity(), proxy), &between).contains(&Component::Kubelet));
+}
+
 /// As after the restore of a backup from before the second family.
 #[test]
 fn a_subnet_whose_family_the_config_lacks_changes_no_process() {
