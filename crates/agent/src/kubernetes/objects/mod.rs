@@ -59,12 +59,14 @@ impl Reconciler for Objects {
         for class in runtime_classes::wanted(membership.members.values()) {
             create_if_missing(&client, class).await?;
         }
+        ensure_policy(cluster_store, &client).await?;
+        datastores::publish(&client, &store_context, &membership).await?;
+        spread_dns(&client, &membership).await?;
+        // Last, because a cluster may have an admission policy that forbids them.
         for range in service_cidrs::wanted(&store_context.cluster.network) {
             create_if_missing(&client, range).await?;
         }
-        ensure_policy(cluster_store, &client).await?;
-        datastores::publish(&client, &store_context, &membership).await?;
-        Ok(spread_dns(&client, &membership).await?)
+        Ok(())
     }
 }
 
