@@ -1,6 +1,6 @@
 //! The kernel's settings for single links, and what keeps a host that forwards IPv6 listening to its router.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, fs, net::IpAddr, path::Path};
 
 use anyhow::{Context, Result};
 use evenkeel_config::IpFamily;
@@ -31,15 +31,18 @@ pub(crate) fn switch_link(family: IpFamily, link: &str, setting: &str, value: &s
 /// Call before IPv6 forwarding is turned on, and again for links that come later. Returns the changes.
 ///
 /// A host that forwarded before we came is a router, and ignores advertisements on purpose.
-pub(crate) fn keep_router_advertisements() -> Result<Vec<String>> {
+pub(crate) fn keep_router_advertisements(node_addresses: &[IpAddr], links_changed: bool) -> Result<Vec<String>> {
     let record = Path::new(RAISED_LINKS);
     let has_record = files::exists(record)?;
-    if !has_record && procfs::sysctl(IPV6_FORWARDING).as_deref() != Some("0") {
+    let is_due = (has_record && links_changed) || procfs::sysctl(IPV6_FORWARDING).as_deref() == Some("0");
+    if !is_due {
         return Ok(Vec::new());
     }
     let mut changes = Vec::new();
     let mut raised: BTreeSet<_> = procfs::text(record).lines().map(String::from).collect();
-    for link in netlink::interfaces()?.into_iter().filter(may_lead_to_a_router) {
+    let links = netlink::interfaces()?;
+    let routes = netlink::routes(&links)?;
+    for link in links.into_iter().filter(|link| may_lead_to_a_router(link, node_addresses, &routes)) {
         let is_at_default = procfs::text(path(IpFamily::V6, &link.name, "accept_ra")) == "1";
         if is_at_default && switch_link(IpFamily::V6, &link.name, "accept_ra", "2")? {
             changes.push(format!("set accept_ra to 2 for {}, which keeps its router despite forwarding", link.name));

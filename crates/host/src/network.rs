@@ -87,7 +87,7 @@ impl PodNetwork {
         }
 
         if wanted.has_family(IpFamily::V6) {
-            for change in forwarding::keep_router_advertisements()? {
+            for change in forwarding::keep_router_advertisements(addresses, changed.links)? {
                 log(None, change);
             }
         }

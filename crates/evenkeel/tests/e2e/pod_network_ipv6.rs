@@ -37,6 +37,8 @@ pub fn the_pod_network_works_and_is_repaired(cluster: &Cluster) {
     second.sh("! nft list table ip evenkeel");
     mesh.reaches_all_from(first, 1430);
 
+    let list = "nft list table ip6 evenkeel";
+    second.until(&format!("{list} > table; grep 'dport {HOST_PORT}' table"));
     let host_port_answers = || {
         for node in [first, second] {
             assert_eq!(node.recovers(&curl(address, HOST_PORT)), "mesh-n2");
@@ -49,15 +51,20 @@ pub fn the_pod_network_works_and_is_repaired(cluster: &Cluster) {
     host_port_answers();
 
     // With portmap's rules gone, the agent's must take over.
-    let list = "nft list table ip6 evenkeel";
-    second.until(&format!("{list} > table; grep 'dport {HOST_PORT}' table"));
     second.sh("ip6tables -t nat -F CNI-HOSTPORT-DNAT; nft delete table ip6 evenkeel");
     second.sh("echo 0 > /proc/sys/net/ipv6/conf/all/forwarding");
     second.recovers(&format!("{list} | diff table -; grep 1 /proc/sys/net/ipv6/conf/all/forwarding"));
     host_port_answers();
     let listener = second.lab.on_switch(|| TcpListener::bind((SWITCH_V6, 0))).unwrap().unwrap();
     assert_eq!(source_seen_by(&listener, first, "mesh-n2"), address);
+    // The next scenario may start a mesh of its own.
+    first.kubectl("delete pods -l app=mesh");
+}
 
+pub fn the_links_are_repaired(cluster: &Cluster) {
+    let first = cluster.node(1);
+    let second = cluster.node(2);
+    let mesh = Mesh::start(first, &[first, second]);
     for damage in [
         "ip -6 address flush dev cni0 scope global",
         "ip link set cni0 down",

@@ -101,9 +101,15 @@ pub fn next_steps(wanted: &DesiredNetwork, pods: &[PodLink], observed: &Observed
     if !bridge.up {
         steps.push(BridgeStep::SetUp);
     }
+    // The gateway of a subnet that this node once had would hide the route to a peer's. The plugin removes IPv4 ones.
+    if let Some(range) = IpFamily::V6.first_range(&wanted.pod_ranges) {
+        let is_own = |address: &IpNet| wanted.node_subnets.iter().any(|subnet| subnet.contains(&address.addr()));
+        let strays = bridge.addresses.iter().filter(|address| range.contains(*address) && !is_own(address));
+        steps.extend(strays.copied().map(BridgeStep::DeleteAddress));
+    }
     for subnet in &wanted.node_subnets {
         if subnet.addr().is_ipv4() || bridge.mtu >= IPV6_MIN_MTU {
-            steps.extend(address_steps(*subnet, wanted, bridge, observed));
+            steps.extend(address_steps(*subnet, bridge, observed));
         } else if pod_mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU) {
             steps.push(BridgeStep::SetMtu(pod_mtu.unwrap_or(IPV6_MIN_MTU)));
         }
@@ -123,19 +129,9 @@ pub fn next_steps(wanted: &DesiredNetwork, pods: &[PodLink], observed: &Observed
     steps
 }
 
-fn address_steps(
-    subnet: IpNet,
-    wanted: &DesiredNetwork,
-    bridge: &Interface,
-    observed: &ObservedBridge,
-) -> Vec<BridgeStep> {
+fn address_steps(subnet: IpNet, bridge: &Interface, observed: &ObservedBridge) -> Vec<BridgeStep> {
     let gateway = bridge_address(subnet);
     let mut steps = Vec::new();
-    // The gateway of a subnet that this node once had would keep the route to a peer's. The plugin removes IPv4 ones.
-    if let (IpNet::V6(_), Some(pods)) = (subnet, IpFamily::V6.first_range(&wanted.pod_ranges)) {
-        let strays = bridge.addresses.iter().filter(|own| pods.contains(*own) && !subnet.contains(&own.addr()));
-        steps.extend(strays.copied().map(BridgeStep::DeleteAddress));
-    }
     match bridge.unusable.iter().find(|(address, _)| *address == gateway.addr()) {
         // The plugin has added it first.
         Some((_, Unusable::Tentative)) => {}
@@ -253,5 +249,7 @@ mod tests {
         assert_eq!(unusable(Unusable::Duplicate), [DeleteAddress(ipv6_gateway()), AddAddress(ipv6_gateway())]);
         let [earlier, others]: [IpNet; 2] = ["fd00:244:0:7::1/64", "2001:db8::1/64"].map(|own| own.parse().unwrap());
         assert_eq!(after(&|bridge| bridge.addresses.extend([earlier, others])), [DeleteAddress(earlier)]);
+        let awaits_its_turn = Overlay { secondary_subnet: None, ..dual_stack() };
+        assert_eq!(after_in(awaits_its_turn, |seen| seen.links[0].addresses.push(earlier)), [DeleteAddress(earlier)]);
     }
 }

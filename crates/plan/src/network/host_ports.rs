@@ -127,9 +127,6 @@ fn host_port(mapping: &Value, pod: IpAddr) -> Option<HostPort> {
 }
 
 /// The chains for one family's table, as `nft` lists them. Only the host itself reaches a port on its loopback.
-///
-/// The kernel cannot route ::1 to a pod. A connection to it is left to be refused, so that a client of `localhost` goes on
-/// to 127.0.0.1.
 pub(super) fn chains(family: IpFamily, ports: &[HostPort]) -> String {
     let ip = family.nft_name();
     let mut forwards = String::new();
@@ -142,11 +139,12 @@ pub(super) fn chains(family: IpFamily, ports: &[HostPort]) -> String {
     if forwards.is_empty() {
         return String::new();
     }
-    let (from_others, from_host, loopback) = match family {
+    let (from_others, loopback, unforwarded) = match family {
         IpFamily::V4 => {
-            ("ip daddr != 127.0.0.0/8 ", "", format!("\t\tip saddr 127.0.0.0/8 oifname \"{BRIDGE}\" masquerade\n"))
+            let masquerade = format!("\t\tip saddr 127.0.0.0/8 oifname \"{BRIDGE}\" masquerade\n");
+            ("ip daddr != 127.0.0.0/8 ", masquerade, String::new())
         }
-        IpFamily::V6 => ("", "ip6 daddr != ::1 ", String::new()),
+        IpFamily::V6 => ("", String::new(), keep_on_ipv6_loopback(ports)),
     };
     let entry = "fib daddr type local jump host-ports";
     format!(
@@ -161,12 +159,28 @@ pub(super) fn chains(family: IpFamily, ports: &[HostPort]) -> String {
 
 	chain output {{
 		type nat hook output priority -99; policy accept;
-		{from_host}{entry}
+		{entry}
 	}}
 
 	chain hairpin {{
 		type nat hook postrouting priority srcnat + 1; policy accept;
 {loopback}{hairpins}	}}
+{unforwarded}"
+    )
+}
+
+/// The kernel cannot route ::1 to a pod, so a client of `localhost` would hang there, and not go on to 127.0.0.1. Only a
+/// connection's first translation counts, and this one, which changes nothing, comes before portmap's and ours.
+fn keep_on_ipv6_loopback(ports: &[HostPort]) -> String {
+    let mut rules = String::new();
+    for HostPort { protocol, port, .. } in ports.iter().filter(|port| port.pod.is_ipv6() && port.host.is_none()) {
+        rules += &format!("\t\tip6 daddr ::1 {protocol} dport {port} dnat to ::1\n");
+    }
+    format!(
+        "
+	chain loopback-ports {{
+		type nat hook output priority -101; policy accept;
+{rules}	}}
 "
     )
 }

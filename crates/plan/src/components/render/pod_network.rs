@@ -1,7 +1,7 @@
 //! The CNI config of the built-in pod network.
 
 use evenkeel_api::layout;
-use evenkeel_config::{IpFamily, Provider};
+use evenkeel_config::Provider;
 use serde_json::json;
 
 use super::{File, Inputs, Rendered};
@@ -38,12 +38,7 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
     });
     let mut plugins = vec![bridge];
     if platform.iptables {
-        let mut portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
-        if IpFamily::V6.first_range(&subnets).is_some() {
-            // The kernel cannot route ::1 to a pod, so a client of `localhost` would hang rather than go on to 127.0.0.1.
-            portmap["conditionsV6"] = json!(["!", "-d", "::1"]);
-        }
-        plugins.push(portmap);
+        plugins.push(json!({"type": "portmap", "capabilities": {"portMappings": true}}));
     }
     let list = json!({"cniVersion": "1.0.0", "name": CNI_NETWORK, "plugins": plugins});
     out.files.insert(layout::CNI_CONFIG.into(), File { content: format!("{list:#}\n"), mode: 0o644 });
