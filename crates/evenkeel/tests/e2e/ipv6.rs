@@ -22,6 +22,7 @@ fn two_hosts_with_only_ipv6_are_a_cluster() {
         nodes_pods_and_services_have_only_ipv6,
         // Masquerade too.
         pod_network_ipv6::the_pod_network_works_and_is_repaired,
+        long(pod_network_ipv6::the_links_are_repaired),
         doctor_finds_no_failure,
         both_hosts_come_back_from_a_power_cut,
         policy_health::deny_all_fails_no_check_and_doctor_names_it,
