@@ -28,6 +28,8 @@ pub struct FeedRequest {
     pub revisions: Option<Revisions>,
     /// The last page was the end of an update, so the caller expects to wait.
     pub is_up_to_date: bool,
+    /// What the last page said.
+    pub has_policies: bool,
 }
 
 /// A place in one controller's log of changes.
@@ -63,7 +65,9 @@ pub type Revisions = BTreeMap<Kind, u64>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Page {
-    pub position: Position,
+    /// Absent on a page that only tells of the first policy, while the controller is still listing the pods.
+    pub position: Option<Position>,
+    pub has_policies: bool,
     /// All that came before no longer counts.
     pub begins_snapshot: bool,
     /// Present on the last page of an update. Until then, the changes do not fit together.

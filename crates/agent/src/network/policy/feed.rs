@@ -94,7 +94,7 @@ async fn page(
         caller.membership().members.len()
     };
     let request: FeedRequest = body.read()?;
-    if request.is_up_to_date {
+    if request.is_up_to_date && request.has_policies {
         sleep(batch_interval(nodes)).await;
     }
     Ok(Json(feed.next_page(&request).await?))

@@ -7,8 +7,7 @@ mod watch;
 
 use std::{future::pending, net::IpAddr, sync::Arc, time::Duration};
 
-use evenkeel_api::node_state::NodeState;
-use evenkeel_plan::network::policy_feed::enforcement::Enforcement;
+use evenkeel_plan::network::{node_subnets, policy_feed::enforcement::Enforcement};
 use futures::{StreamExt, stream::BoxStream};
 use ipnet::IpNet;
 use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
@@ -19,7 +18,8 @@ use self::{
 };
 use crate::{
     clients::Controllers,
-    node::local::Applied,
+    node::local::{Applied, Local},
+    rollout::agent_upgrade,
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
@@ -33,10 +33,12 @@ pub struct Input {
 }
 
 impl Input {
-    /// Absent if policies are turned off, or are another CNI's job.
-    pub fn of(node: &NodeState, applied: &Applied) -> Option<Self> {
-        let is_on = applied.generation.config.cluster.network.enforces_policy();
-        is_on.then(|| Self { subnets: node.pod_subnets(), api_service: applied.ranges.api_service() })
+    /// Absent if policies are turned off, are another CNI's job, or must wait for the end of an upgrade.
+    pub fn of(local: &Local, applied: &Applied) -> Option<Self> {
+        let is_on = applied.generation.config.cluster.network.enforces_policy()
+            && !agent_upgrade::can_return_to_first_release(&local.layout);
+        let subnets = node_subnets(&applied.ranges, &local.node.pod_subnets());
+        is_on.then(|| Self { subnets, api_service: applied.ranges.api_service() })
     }
 }
 

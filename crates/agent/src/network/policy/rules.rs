@@ -14,7 +14,7 @@ use evenkeel_plan::{
     network::{
         policy::{self, Compiler, Link, Owner, TABLE, TABLES},
         policy_feed::{
-            enforcement::{self, Enforcement, Interference, Tables},
+            enforcement::{self, Enforcement, Interference, Knowledge, Tables},
             follower::Update,
         },
         probe,
@@ -39,6 +39,7 @@ pub(super) struct Rules {
     input: Option<Input>,
     /// Absent until a controller or the journal has said what the policies are.
     known: Option<Known>,
+    policies_are_coming: bool,
     needs_snapshot: bool,
     feed_failure: Option<String>,
 
@@ -123,7 +124,7 @@ impl Rules {
 
     /// Waits until a pod has come or gone, or something else has changed the tables.
     pub async fn host_changed(&mut self) {
-        let follows_pods = self.known.is_some();
+        let follows_pods = self.known.as_ref().is_some_and(|known| known.compiler.has_policies());
         let Self { events: Some(events), pod_changes, links_read_at, rewritten_at, .. } = self else {
             return pending().await;
         };
@@ -151,16 +152,22 @@ impl Rules {
             self.take_in(news, &input)?;
         }
 
-        let has_policies = self.known.as_ref().map(|known| known.compiler.has_policies());
-        let has_pods = has_policies.is_none() && !attachments::live().pods.is_empty();
+        let knowledge = match &self.known {
+            Some(known) if known.compiler.has_policies() => Knowledge::Policies,
+            _ if self.policies_are_coming => Knowledge::PoliciesAreComing,
+            Some(_) => Knowledge::NoPolicy,
+            None => Knowledge::Nothing { has_pods: !attachments::live().pods.is_empty() },
+        };
         let failure = self.feed_failure.clone();
-        match enforcement::wanted(has_policies, has_pods, self.admitted.as_ref()) {
+        match enforcement::wanted(knowledge, self.admitted.as_ref()) {
             None => {
                 self.events = None;
-                Ok(Enforcement::Idle)
+                let has_tables = nftables::count_tables(TABLE).is_ok_and(|count| count > 0);
+                Ok(if has_tables || self.admitted.is_some() { Enforcement::InForce(failure) } else { Enforcement::Idle })
             }
             Some(Tables::Absent) => self.remove_tables().map(|()| Enforcement::Idle),
             Some(Tables::Closed) => match self.close(&input) {
+                Ok(()) if self.policies_are_coming => Ok(Enforcement::InForce(failure)),
                 Ok(()) => Ok(Enforcement::Closed(failure)),
                 // Such a kernel is sound for a cluster with no policy. With one, the next write fails too.
                 Err(error) => {
@@ -190,6 +197,7 @@ impl Rules {
         match news {
             News::Update(update) => {
                 self.feed_failure = None;
+                self.policies_are_coming = false;
                 if update.is_snapshot {
                     self.known = Some(Known::nothing(input));
                     self.must_rewrite = true;
@@ -202,6 +210,12 @@ impl Rules {
                 }
                 self.needs_snapshot |= known.write_journal(&update);
                 self.known = Some(known);
+            }
+            // Tables that exist already keep new pods closed.
+            News::PoliciesAreComing if self.admitted.is_some() => {}
+            News::PoliciesAreComing => {
+                self.policies_are_coming = true;
+                self.admit(attachments::live().pods.iter().map(|pod| pod.link.sandbox.clone()).collect());
             }
             // Nothing is enforced anywhere until a controller has been upgraded.
             News::NotServed if self.known.is_none() => self.known = Some(Known::nothing(input)),
@@ -228,13 +242,20 @@ impl Rules {
     }
 
     fn close(&mut self, input: &Input) -> Result<()> {
-        self.write(
-            Tables::Closed,
-            |_, is_whole| {
-                if is_whole { Known::nothing(input).compiler.whole() } else { String::new() }
-            },
-        )?;
-        self.admit(BTreeSet::new());
+        let live = attachments::live();
+        let is_admitted = |pod: &&LivePod| self.admitted.as_ref().is_some_and(|all| all.contains(&pod.link.sandbox));
+        let running = Vec::from_iter(live.pods.iter().filter(is_admitted));
+        let script = |_: Option<&mut Known>, is_whole: bool| {
+            if !is_whole {
+                return String::new();
+            }
+            let open = links(&live, &running).into_iter().map(|link| Link { owner: Owner::Unrestricted, ..link });
+            let mut compiler = Known::nothing(input).compiler;
+            compiler.set_links(open.collect());
+            compiler.whole()
+        };
+        self.write(Tables::Closed, script)?;
+        self.admit(running.iter().map(|pod| pod.link.sandbox.clone()).collect());
         Ok(())
     }
 
@@ -322,6 +343,6 @@ fn links(live: &Live, pods: &[&LivePod]) -> Vec<Link> {
         addresses: pod.addresses.clone(),
         owner: Owner::Pod { name: pod.name.clone(), uid: pod.uid.clone() },
     });
-    let of_probe = Link { name: probe::LINK.into(), addresses: live.probe_addresses.clone(), owner: Owner::Probe };
+    let of_probe = Link { name: probe::LINK.into(), addresses: live.probe_addresses.clone(), owner: Owner::Unrestricted };
     of_pods.chain([of_probe]).collect()
 }

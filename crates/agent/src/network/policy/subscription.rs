@@ -23,6 +23,8 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 
 pub(super) enum News {
     Update(Update),
+    /// There are policies, and an update with them will follow.
+    PoliciesAreComing,
     /// The controllers that answer run an evenkeel that has no such feed.
     NotServed,
     Failed(String),
@@ -64,7 +66,10 @@ impl Subscription {
     }
 
     fn accept(&mut self, page: Page) -> Option<News> {
-        let update = self.follower.accept(page)?;
+        let is_first_policy = page.has_policies && !self.follower.has_policies();
+        let Some(update) = self.follower.accept(page) else {
+            return is_first_policy.then_some(News::PoliciesAreComing);
+        };
         self.failing_since = None;
         let has_recovered = self.reported_failure.take().is_some();
         (has_recovered || update.is_snapshot || !update.is_empty()).then_some(News::Update(update))

@@ -80,7 +80,7 @@ async fn follow<T: FeedObject>(feed: &Feed, clients: &SharedClients) {
     }
 }
 
-/// Returns when a node needs a newer list.
+/// Returns when it is time for another list.
 async fn list_and_watch<T: FeedObject>(
     feed: &Feed,
     clients: &SharedClients,
@@ -88,7 +88,7 @@ async fn list_and_watch<T: FeedObject>(
 ) -> Result<()> {
     let began = Instant::now();
     let (entries, version) = list::<T>(&api::<T>(clients)?).await?;
-    let revision = parse_revision(&version)?;
+    let revision = version.as_deref().map(parse_revision).transpose()?.unwrap_or_default();
     feed.state.send_modify(|state| {
         state.store.replace(T::KIND, entries, revision, began);
         state.failures.remove(&T::KIND);
@@ -102,8 +102,15 @@ async fn list_and_watch<T: FeedObject>(
         let mut wanted = feed.wanted_lists.subscribe();
         drop(wanted.wait_for(|wanted| wanted.get(&T::KIND).is_some_and(|after| *after > began)).await);
     };
+    let watching = async {
+        let Some(version) = version else {
+            sleep(WATCH_LASTS).await;
+            return Ok(());
+        };
+        keep_watching::<T>(feed, clients, version).await
+    };
     tokio::select! {
-        ended = keep_watching::<T>(feed, clients, version) => ended,
+        ended = watching => ended,
         () = list_is_wanted => Ok(()),
     }
 }
@@ -112,17 +119,23 @@ fn api<T: FeedObject>(clients: &SharedClients) -> Result<Api<DynamicObject>> {
     Ok(kube_api::api(&clients.get()?.kube, T::API_VERSION, T::KIND.name(), None))
 }
 
-/// A consistent read, so that an API server that lags cannot bring back an earlier state.
-async fn list<T: FeedObject>(api: &Api<DynamicObject>) -> Result<(Vec<Entry>, String)> {
+/// A consistent read, so that an API server that lags cannot bring back an earlier state. It has no resourceVersion if
+/// the API server's `--runtime-config` has turned NetworkPolicies off.
+async fn list<T: FeedObject>(api: &Api<DynamicObject>) -> Result<(Vec<Entry>, Option<String>)> {
     let doing = format!("list {} from the API", api.resource_url());
     let mut entries = Vec::new();
     let mut params = ListParams::default().limit(PAGE_SIZE);
     loop {
-        let page = kube_api::list_page::<T>(api, &params).await.failed_to(&doing)?;
+        let page = match kube_api::list_page::<T>(api, &params).await {
+            Err(kube::Error::Api(status)) if status.code == 404 && T::KIND == Kind::NetworkPolicy => {
+                return Ok((Vec::new(), None));
+            }
+            page => page.failed_to(&doing)?,
+        };
         entries.extend(page.items.into_iter().map(|object| Entry::new(&object.into_change())));
         match page.next {
             Some(next) => params = next,
-            None => return Ok((entries, page.resource_version)),
+            None => return Ok((entries, Some(page.resource_version))),
         }
     }
 }

@@ -74,7 +74,7 @@ impl Reconcilers {
         guard::share_controllers(local, &self.other_controllers);
         self.firewall.set_input(applied.map(|applied| firewall::input(node, applied)));
         self.guard.set_input(applied.map(|applied| guard::input(node, applied)));
-        let policies = applied.filter(|_| node.cluster.is_admitted()).map(|applied| policy::Input::of(node, applied));
+        let policies = applied.filter(|_| node.cluster.is_admitted()).map(|applied| policy::Input::of(local, applied));
         self.network_policy_sync.set(enforcement::sync_progress(&self.network_policy.set_input(policies)));
 
         self.kube_proxy_rules.set_input(kube_proxy::Input::of(local, supervisor));

@@ -33,23 +33,31 @@ pub fn warning(enforcement: &Progress<Enforcement>) -> Option<String> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tables {
     Absent,
-    /// No pod can send or receive, because it is not known yet whether there are policies.
+    /// No new pod can send or receive, because the policies are not known yet.
     Closed,
     Policies,
 }
 
-/// Absent: they are left as they are.
-///
-/// `has_policies` is absent until a controller or the journal has said. `admitted` are the sandboxes that the tables let
-/// through, if there are tables.
-pub fn wanted(has_policies: Option<bool>, has_pods: bool, admitted: Option<&BTreeSet<String>>) -> Option<Tables> {
-    match has_policies {
-        Some(true) => Some(Tables::Policies),
-        Some(false) => Some(Tables::Absent),
-        // As after a boot. The first policy may have been made while the node was off.
-        None if !has_pods || admitted.is_some_and(BTreeSet::is_empty) => Some(Tables::Closed),
+/// What a node has heard from a controller, or has read in its journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Knowledge {
+    Nothing { has_pods: bool },
+    NoPolicy,
+    /// It had no rules until it heard that there are policies, and has yet to get those.
+    PoliciesAreComing,
+    Policies,
+}
+
+/// Absent: they are left as they are. `admitted` are the sandboxes that the tables let through, if there are tables.
+pub fn wanted(knowledge: Knowledge, admitted: Option<&BTreeSet<String>>) -> Option<Tables> {
+    match knowledge {
+        Knowledge::Policies => Some(Tables::Policies),
+        Knowledge::NoPolicy => Some(Tables::Absent),
+        // With no pods it may have booted, and the first policy may have been made while it was off.
+        Knowledge::PoliciesAreComing | Knowledge::Nothing { has_pods: false } => Some(Tables::Closed),
+        Knowledge::Nothing { .. } if admitted.is_some_and(BTreeSet::is_empty) => Some(Tables::Closed),
         // Pods that have been using the network are not cut off on a mere suspicion.
-        None => None,
+        Knowledge::Nothing { .. } => None,
     }
 }
 
@@ -84,12 +92,14 @@ mod tests {
     fn a_node_that_knows_nothing_is_closed_unless_its_pods_have_been_using_the_network() {
         let none = BTreeSet::new();
         let one = BTreeSet::from(["sandbox".to_owned()]);
-        assert_eq!(wanted(None, false, None), Some(Tables::Closed), "after a boot");
-        assert_eq!(wanted(None, true, Some(&none)), Some(Tables::Closed), "pods have started since");
-        assert_eq!(wanted(None, true, None), None, "an earlier evenkeel has started the pods");
-        assert_eq!(wanted(None, true, Some(&one)), None, "the journal is lost");
-        assert_eq!(wanted(Some(false), true, Some(&none)), Some(Tables::Absent));
-        assert_eq!(wanted(Some(true), true, None), Some(Tables::Policies));
+        let with_pods = Knowledge::Nothing { has_pods: true };
+        assert_eq!(wanted(Knowledge::Nothing { has_pods: false }, None), Some(Tables::Closed), "after a boot");
+        assert_eq!(wanted(with_pods, Some(&none)), Some(Tables::Closed), "pods have started since");
+        assert_eq!(wanted(with_pods, None), None, "an earlier evenkeel has started the pods");
+        assert_eq!(wanted(with_pods, Some(&one)), None, "the journal is lost");
+        assert_eq!(wanted(Knowledge::NoPolicy, Some(&none)), Some(Tables::Absent));
+        assert_eq!(wanted(Knowledge::PoliciesAreComing, Some(&one)), Some(Tables::Closed));
+        assert_eq!(wanted(Knowledge::Policies, None), Some(Tables::Policies));
     }
 
     #[test]

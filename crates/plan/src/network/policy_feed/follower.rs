@@ -34,6 +34,7 @@ pub struct Follower {
     /// Those of the last whole update.
     revisions: Option<Revisions>,
     unfinished: Option<Update>,
+    has_policies: bool,
 }
 
 impl Follower {
@@ -47,15 +48,22 @@ impl Follower {
             position: self.position,
             revisions: self.revisions.clone(),
             is_up_to_date: self.position.is_some() && self.unfinished.is_none(),
+            has_policies: self.has_policies,
         }
+    }
+
+    /// It is known from the first page on, before the policies themselves are.
+    pub fn has_policies(&self) -> bool {
+        self.has_policies
     }
 
     /// Returns the update that this page completes.
     pub fn accept(&mut self, page: Page) -> Option<Update> {
+        self.has_policies = page.has_policies;
+        self.position = Some(page.position?);
         if page.begins_snapshot {
             self.unfinished = Some(Update { is_snapshot: true, ..Update::default() });
         }
-        self.position = Some(page.position);
         self.unfinished.get_or_insert_default().pages.push(page.changes);
         let revisions = page.revisions?;
         self.revisions = Some(revisions.clone());

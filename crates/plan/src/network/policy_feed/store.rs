@@ -185,7 +185,9 @@ impl Store {
 
     pub fn answer(&self, request: &FeedRequest, asked_at: Instant) -> Answer {
         if let Some(kind) = self.needed_kinds().iter().find(|kind| !self.synced.contains_key(kind)) {
-            return Answer::NotSynced(*kind);
+            // Listing the pods can take longer than starting one.
+            let is_news = *kind != Kind::NetworkPolicy && !request.has_policies;
+            return if is_news { Answer::Page(notice_of_policies()) } else { Answer::NotSynced(*kind) };
         }
         match request.position.filter(|position| self.can_continue(position)) {
             Some(position) if position.sequence == self.last_sequence && request.is_up_to_date => {
@@ -234,10 +236,15 @@ impl Store {
         }
         let revisions = self.synced.iter().map(|(kind, synced)| (*kind, synced.revision));
         Page {
-            position: Position { sequence, ..after },
+            position: Some(Position { sequence, ..after }),
+            has_policies: self.has_policies(),
             begins_snapshot,
             revisions: (sequence == self.last_sequence).then(|| revisions.collect()),
             changes: RawValue::from_string(format!("[{}]", changes.join(","))).unwrap_or_default(),
         }
     }
+}
+
+fn notice_of_policies() -> Page {
+    Page { position: None, has_policies: true, begins_snapshot: false, revisions: None, changes: Box::default() }
 }

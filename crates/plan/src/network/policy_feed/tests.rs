@@ -189,6 +189,9 @@ fn pods_are_kept_only_while_there_is_a_policy_and_no_policy_is_sent_without_them
     assert_eq!((node.shows().as_str(), node.changes), ("", 0));
 
     store.update(policy(), 13);
+    assert!(!node.follower.has_policies());
+    assert!(!node.take(node.ask(&store)));
+    assert!(node.follower.has_policies(), "the node must close to new pods at once");
     store.replace(Kind::Namespace, Vec::new(), 13, Instant::now());
     assert!(matches!(node.ask(&store), Answer::NotSynced(Kind::Pod)));
     store.replace(Kind::Pod, vec![pod("b", "1")], 13, Instant::now());
