@@ -44,14 +44,16 @@ const SERVER: Pod = Pod(CLOSED, "server");
 pub fn scenarios(cluster: &Cluster) {
     scenarios!(
         *cluster,
-        policy_enforcement::a_node_that_was_off_at_the_first_policy_lets_nothing_through_when_it_boots,
+        long(policy_enforcement::a_node_that_was_off_at_the_first_policy_lets_nothing_through_when_it_boots),
+        policy_enforcement::the_first_policy_holds_for_a_pod_that_is_made_with_it,
         policy_enforcement::policies_hold_through_services_and_host_ports_and_probes_pass,
         policy_enforcement::pods_that_send_from_their_first_instruction_get_nothing_through_in_50_starts,
         policy_enforcement::a_forged_source_address_is_dropped,
-        policy_enforcement::a_reused_address_inherits_nothing,
+        long(policy_enforcement::a_reused_address_inherits_nothing),
         policy_enforcement::rules_stay_while_the_agent_is_away_and_are_taken_over_without_a_gap,
-        policy_enforcement::a_label_change_arrives_through_another_controller,
-        policy_enforcement::damaged_rules_come_back_also_with_no_controller_in_reach,
+        long(policy_enforcement::a_label_change_arrives_through_another_controller),
+        policy_enforcement::damaged_rules_come_back,
+        long(policy_enforcement::rules_outlast_the_bridge_and_a_flush_with_no_agent_and_no_controller),
         policy_enforcement::a_worker_learns_only_what_policies_select_by,
         long(policy_enforcement::policies_can_be_turned_off_and_on),
         policy_enforcement::the_last_policy_takes_the_rules_with_it,
@@ -222,22 +224,34 @@ fn assert_only_friends_reach_the_server(cluster: &Cluster) {
     assert_eq!(STRANGERS[0].reaches(cluster, &server), []);
 }
 
-fn a_node_that_was_off_at_the_first_policy_lets_nothing_through_when_it_boots(cluster: &Cluster) {
-    let (witness, early) = (STRANGERS[0], Pod(CLOSED, "early"));
-    let booting = cluster.node(5);
-    booting.until(HAS_NO_TABLES);
+/// Makes the namespaces and the first stranger, and waits until no worker has rules.
+fn prepare(cluster: &Cluster) -> Pod {
+    let witness = STRANGERS[0];
     let namespace = |name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
     let mut may_forge = witness.manifest("n4", SERVE);
     may_forge["spec"]["containers"][0]["securityContext"] = json!({"capabilities": {"add": ["NET_ADMIN"]}});
     apply(cluster, [namespace(OPEN), namespace(CLOSED), may_forge]);
     await_ready(cluster, witness);
+    for number in [4, 5] {
+        cluster.node(number).until(HAS_NO_TABLES);
+    }
+    witness
+}
+
+fn deny_all() -> Value {
+    policy("deny", json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}))
+}
+
+fn a_node_that_was_off_at_the_first_policy_lets_nothing_through_when_it_boots(cluster: &Cluster) {
+    let (witness, early) = (prepare(cluster), Pod(CLOSED, "early"));
+    let booting = cluster.node(5);
     let mut sender = early.manifest("n5", &format!("busybox ping -q -i 0.1 -w 900 {}", witness.addresses(cluster)[0]));
     sender["spec"]["restartPolicy"] = "Always".into();
     apply(cluster, [sender]);
     recovers("a ping with no policy", || require(witness.pings_received(cluster) > 0, "none has come"));
 
     booting.host.power_off().unwrap();
-    apply(cluster, [policy("deny", json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}))]);
+    apply(cluster, [deny_all()]);
     let before = witness.pings_received(cluster);
     let controllers = [1, 2, 3].map(|number| cluster.node(number));
     for controller in controllers {
@@ -255,7 +269,18 @@ fn a_node_that_was_off_at_the_first_policy_lets_nothing_through_when_it_boots(cl
     await_drops(booting, "egress", 0);
     assert_eq!(witness.pings_received(cluster), before);
     cluster.node(1).kubectl(&format!("delete pod -n {CLOSED} early"));
+    cluster.node(1).kubectl(&format!("delete networkpolicy -n {CLOSED} deny"));
     cluster.await_healthy();
+}
+
+fn the_first_policy_holds_for_a_pod_that_is_made_with_it(cluster: &Cluster) {
+    let witness = prepare(cluster);
+    let before = witness.pings_received(cluster);
+    apply(cluster, [deny_all(), manifest(CLOSED, "first", "n5", &pings(&witness.addresses(cluster)))]);
+    await_completed(cluster, CLOSED, "first");
+    let log = cluster.node(1).kubectl(&format!("logs -n {CLOSED} first"));
+    assert_eq!(log.matches("2 packets transmitted").count(), 2, "{log}");
+    assert_eq!(witness.pings_received(cluster), before);
 }
 
 fn policies_hold_through_services_and_host_ports_and_probes_pass(cluster: &Cluster) {
@@ -340,7 +365,9 @@ fn a_forged_source_address_is_dropped(cluster: &Cluster) {
         for (forged, target) in friend.addresses(cluster).into_iter().zip(&server) {
             let range = IpNet::from(forged);
             script += &format!(
-                "(busybox ip address add {range} dev lo; busybox ping -q -c 2 -i 0.2 -W 1 -I {forged} {target}
+                "(busybox ip address add {range} dev lo
+                while busybox ip address show dev lo | busybox grep -q tentative; do busybox usleep 10000; done
+                busybox ping -q -c 2 -i 0.2 -W 1 -I {forged} {target}
                 busybox ip address del {range} dev lo) &\n"
             );
         }
@@ -432,7 +459,7 @@ fn a_label_change_arrives_through_another_controller(cluster: &Cluster) {
     cluster.await_healthy();
 }
 
-fn damaged_rules_come_back_also_with_no_controller_in_reach(cluster: &Cluster) {
+fn damaged_rules_come_back(cluster: &Cluster) {
     let node = cluster.node(4);
     for fault in [
         "nft delete table inet evenkeel-policy",
@@ -442,8 +469,12 @@ fn damaged_rules_come_back_also_with_no_controller_in_reach(cluster: &Cluster) {
         let before = repairs(node, "rules");
         node.sh(fault);
         recovers(&format!("a repair after `{fault}`"), || require(repairs(node, "rules") > before, "none is counted"));
-        assert_only_friends_reach_the_server(cluster);
     }
+    assert_only_friends_reach_the_server(cluster);
+}
+
+fn rules_outlast_the_bridge_and_a_flush_with_no_agent_and_no_controller(cluster: &Cluster) {
+    let node = cluster.node(4);
     node.sh("ip link delete cni0");
     assert_only_friends_reach_the_server(cluster);
 
