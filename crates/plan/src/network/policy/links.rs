@@ -32,8 +32,8 @@ pub enum Owner {
         name: NamespacedName,
         uid: String,
     },
-    /// The network probe, which no policy selects.
-    Probe,
+    /// No policy selects it: the network probe, or a running pod while the first policies are on their way.
+    Unrestricted,
 }
 
 /// Leaves out a name that `nft` could misread, and an address that is not this node's or that two links have.
