@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use evenkeel_agent::{
     recovery::draft::{Draft, Etcd},
     unix_time,
@@ -36,10 +36,11 @@ impl Survey<'_> {
     pub async fn lost_among(&self, clusters: &[EtcdCluster]) -> Result<LostClusters> {
         let verdicts = try_join_all(clusters.iter().map(|cluster| self.verdict(*cluster)));
         let (verdicts, is_disowned) = tokio::join!(verdicts, self.call_controllers());
+        ensure!(
+            !is_disowned,
+            "etcd has a quorum on the other controllers, and they have removed this node; `evenkeel reset` wipes it"
+        );
         let mut lost = LostClusters::new();
-        if is_disowned {
-            return Ok(lost);
-        }
         for (cluster, verdict) in clusters.iter().zip(verdicts?) {
             if let Verdict::Lost(surviving) = verdict {
                 lost.insert(*cluster, surviving);

@@ -30,6 +30,7 @@ use crate::{
         repairs,
     },
     recovery::epoch::Callers,
+    rollout::agent_upgrade,
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
@@ -65,6 +66,8 @@ pub fn share_controllers(local: &Local, controllers: &watch::Sender<Controllers>
 }
 
 pub struct Guard {
+    /// The evenkeel that a rollback would bring back cannot keep the table up to date, so there is none yet.
+    is_on_trial: bool,
     clients: SharedClients,
     controllers: watch::Receiver<Controllers>,
     callers: watch::Receiver<Callers>,
@@ -92,6 +95,7 @@ impl Guard {
         let path = local.layout.guard_file();
         let stored = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         Self {
+            is_on_trial: agent_upgrade::can_return_to_first_release(&local.layout),
             clients: local.clients(),
             controllers,
             callers,
@@ -115,8 +119,10 @@ impl Guard {
         {
             self.known.follow_nodes(desired, cache.announcements.all());
         }
-        let controllers = self.controllers.borrow_and_update();
-        self.known.follow_controllers(&controllers, &self.callers.borrow_and_update());
+        let mut controllers = self.controllers.borrow_and_update().clone();
+        let callers = self.callers.borrow_and_update();
+        self.known.follow_controllers(&controllers, &callers.by_key);
+        controllers.addresses.extend(callers.with_news.iter().map(|node_api| node_api.ip()));
         desired.table(&controllers, &self.known)
     }
 
@@ -165,6 +171,9 @@ impl Reconciler for Guard {
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
     async fn run(&mut self, desired: &DesiredGuard, report: &Report<'_, ()>) -> Result<(), Fault> {
+        if self.is_on_trial {
+            return Ok(());
+        }
         let wanted = self.wanted_table(desired);
         self.ensure(wanted).await?;
         // etcd waits for the table, and need not wait for the disk too.

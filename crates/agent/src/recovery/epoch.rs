@@ -57,8 +57,15 @@ struct EpochEndpoint {
     callers: watch::Sender<Callers>,
 }
 
-/// The address from which each of the other controllers has last asked for the epoch, by its key.
-pub type Callers = BTreeMap<Sha256, IpAddr>;
+/// Where the other controllers have shown themselves.
+#[derive(Default)]
+pub struct Callers {
+    /// The address from which each known one has last asked for the epoch.
+    pub by_key: BTreeMap<Sha256, IpAddr>,
+    /// The node APIs of those that are in a newer epoch, or at an unknown address. A node that was off while several
+    /// joined may need them all for a quorum.
+    pub with_news: BTreeSet<SocketAddr>,
+}
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
@@ -147,6 +154,7 @@ impl Reconciler for Epochs {
             self.announcing = None;
             self.newer_controller = None;
             let mut endpoint = lock(&self.endpoint);
+            endpoint.callers.send_if_modified(|callers| !std::mem::take(&mut callers.with_news).is_empty());
             *endpoint = EpochEndpoint { callers: endpoint.callers.clone(), ..EpochEndpoint::default() };
             return Ok(None);
         };
@@ -155,7 +163,8 @@ impl Reconciler for Epochs {
             let mut endpoint = lock(&self.endpoint);
             endpoint.known = Some(input.known.clone());
             endpoint.controller_keys.clone_from(&input.controller_keys);
-            std::mem::take(&mut endpoint.announced).into_values().chain(self.newer_controller).collect()
+            let earlier = endpoint.callers.borrow().with_news.clone();
+            std::mem::take(&mut endpoint.announced).into_values().chain(earlier).collect()
         };
         // After a move it asks at once, because that is how the others learn to let it reach their etcd.
         let is_due = |(from, at): (SocketAddr, Instant)| from != input.node_api || at.elapsed() >= ASK_PEERS_EVERY;
@@ -172,6 +181,9 @@ impl Reconciler for Epochs {
             }
         };
         let (news, ()) = tokio::join!(news, announcing);
+        let with_news = news.iter().flatten().map(|(_, address)| *address).collect();
+        let publish = |callers: &mut Callers| std::mem::replace(&mut callers.with_news, with_news) != callers.with_news;
+        lock(&self.endpoint).callers.send_if_modified(publish);
         let best =
             news.into_iter().flatten().max_by_key(|(epoch, address)| (*epoch, Some(*address) == self.newer_controller));
         if let Some((epoch, address)) = best
@@ -197,7 +209,7 @@ async fn get_epoch(State(endpoint): State<Arc<Mutex<EpochEndpoint>>>, caller: Ca
     let endpoint = lock(&endpoint);
     if endpoint.controller_keys.contains(&caller.key) {
         let address = caller.address.ip().to_canonical();
-        endpoint.callers.send_if_modified(|callers| callers.insert(caller.key, address) != Some(address));
+        endpoint.callers.send_if_modified(|callers| callers.by_key.insert(caller.key, address) != Some(address));
     }
     Ok(Json(endpoint.known.as_ref().ok_or_else(not_yet)?.epoch))
 }

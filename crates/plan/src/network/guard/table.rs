@@ -46,7 +46,7 @@ impl DesiredGuard {
             self.guard_routed(overlay, nodes, &mut parts);
         }
         if !self.etcd_ports.is_empty() {
-            self.guard_etcd(controllers, &controller_addresses, nodes.is_some(), &mut parts);
+            self.guard_etcd(controllers, &controller_addresses, nodes, &mut parts);
         }
         Some(parts.into_table())
     }
@@ -57,7 +57,10 @@ impl DesiredGuard {
         let from_pods = format!("iifname {{ \"{BRIDGE}\", \"{}\" }} {DROP_TUNNEL}", device_name(&overlay.vxlan));
         let allowed = matching("saddr", &self.allowed_to_pods, "accept");
 
-        let mut received = vec!["iifname \"lo\" accept".into(), from_pods.clone()];
+        let vni = overlay.vxlan.vni;
+        // Another VXLAN link may share the port.
+        let of_other_link = format!("@th,64,32 0x8000000 @th,96,24 != {vni:#x} accept");
+        let mut received = vec!["iifname \"lo\" accept".into(), of_other_link, from_pods.clone()];
         // No node sends its tunnel packets there, but a Service could lead a pod's there under a node's address.
         received.extend(matching("daddr", &self.pod_ranges, DROP_TUNNEL));
         received.extend(matching_nodes("saddr", "accept"));
@@ -75,15 +78,13 @@ impl DesiredGuard {
         forwarded.extend(allowed);
         forwarded.extend(matching_nodes("daddr", DROP_TUNNEL));
         parts.declarations.push(block("chain forwarded-tunnel", forwarded));
-        parts.forward.push(format!("udp dport {port} @th,96,24 {:#x} jump forwarded-tunnel", overlay.vxlan.vni));
+        parts.forward.push(format!("udp dport {port} @th,96,24 {vni:#x} jump forwarded-tunnel"));
     }
 
     /// This comes before DNAT, where a packet for a NodePort, a host port or a load balancer is not yet one for a pod.
     fn guard_routed(&self, overlay: &Overlay, nodes: &OtherNodes, parts: &mut Parts) {
         let mut rules = vec!["ct direction reply accept".into(), "ct state related accept".into()];
-        if !nodes.macs.is_empty() {
-            rules.push(format!("ether saddr {} accept", list(&nodes.macs)));
-        }
+        rules.extend(accept_macs(nodes));
         let on_other_links = matching("saddr", &nodes.without_ethernet, "accept");
         rules.extend(on_other_links.iter().map(|rule| format!("meta iiftype != ether {rule}")));
         if overlay.vxlan.direct_routing {
@@ -103,7 +104,7 @@ impl DesiredGuard {
         &self,
         controllers: &Controllers,
         addresses: &BTreeSet<IpAddr>,
-        knows_nodes: bool,
+        nodes: Option<&OtherNodes>,
         parts: &mut Parts,
     ) {
         let mut rules = vec!["iifname \"lo\" accept".into()];
@@ -112,15 +113,17 @@ impl DesiredGuard {
         rules.push("meta l4proto tcp counter name \"etcd\" reject with tcp reset".into());
         parts.declarations.push(block("chain etcd", rules));
 
-        if knows_nodes && self.etcd_ports.iter().any(|port| port.serves_pods) {
+        if let Some(nodes) = nodes && self.etcd_ports.iter().any(|port| port.serves_pods) {
             // Another CNI may give pods addresses of its own choice. They come through the datastore's Service.
             let mut rules = vec!["ct status dnat accept".into()];
             rules.extend(matching("saddr", &self.pod_ranges, "accept"));
             rules.extend(matching_nodes("saddr", "accept"));
+            // Masquerade may choose an address that the Node does not list, such as a temporary IPv6 one.
+            rules.extend(accept_macs(nodes));
             rules.push("jump etcd".into());
             parts.declarations.push(block("chain datastore", rules));
         }
-        for port in self.etcd_ports.iter().filter(|port| knows_nodes || !port.serves_pods) {
+        for port in self.etcd_ports.iter().filter(|port| nodes.is_some() || !port.serves_pods) {
             parts.input.push(connection_to(port.address, if port.serves_pods { "datastore" } else { "etcd" }));
         }
         // The other controllers would take this one's pods for it, because of masquerade.
@@ -172,6 +175,10 @@ fn matching<'a>(field: &str, ranges: impl IntoIterator<Item = &'a IpNet>, action
         }
     }
     rules
+}
+
+fn accept_macs(nodes: &OtherNodes) -> Option<String> {
+    (!nodes.macs.is_empty()).then(|| format!("ether saddr {} accept", list(&nodes.macs)))
 }
 
 fn matching_nodes(field: &str, action: &str) -> [String; 2] {

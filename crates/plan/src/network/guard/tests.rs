@@ -83,6 +83,7 @@ fn the_tunnel_is_open_to_each_address_of_the_other_nodes_and_never_to_pods() {
         part(&table, "chain tunnel"),
         [
             r#"iifname "lo" accept"#,
+            "@th,64,32 0x8000000 @th,96,24 != 0x1 accept",
             from_pods,
             r#"ip daddr { 10.244.0.0/16 } counter name "tunnel" drop"#,
             r#"ip6 daddr { fd00:244::/56 } counter name "tunnel" drop"#,
