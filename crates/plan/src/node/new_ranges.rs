@@ -47,6 +47,9 @@ mod tests {
         let dual_stack = with("network: {podCIDRs: [10.244.0.0/16, 'fd00:244::/56']}");
         assert!(obstacle(&node, &dual_stack, &facts).unwrap().message.contains("IPv6"));
         facts.interfaces[1].addresses.push("fd00:77::1/64".parse().unwrap());
+        facts.interfaces[1].mtu = 1280;
+        assert!(obstacle(&node, &dual_stack, &facts).unwrap().message.contains("MTU"));
+        facts.interfaces[1].mtu = 1500;
         assert_eq!(obstacle(&node, &dual_stack, &facts), None);
     }
 }
