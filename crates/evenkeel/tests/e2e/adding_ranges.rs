@@ -11,7 +11,7 @@ use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod},
     harness::{BUNDLE, Node, expect},
-    released,
+    released::{self, RELEASED_CONFIG},
     scenario::scenarios,
     wait::{Timeout, eventually, recovers, require},
 };
@@ -107,34 +107,38 @@ fn await_second_family(admin: &Node) {
     });
 }
 
-/// A controller and a worker that the released evenkeel has made, with workloads, taken to the present one.
+/// A controller and a worker that the released evenkeel has made, with workloads, and a spare host.
 fn released_cluster() -> Cluster {
-    let cluster = released::create(dual_stack_hosts(2), 2, BUNDLE, "network: {provider: vxlan}").grown_to(1, 1);
+    let cluster = released::create(dual_stack_hosts(3), BUNDLE);
     let admin = cluster.node(1);
     let mut web = workload("Deployment", "web");
     web["spec"]["replicas"] = 2.into();
-    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "64Mi"}}});
-    let claim =
-        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim});
     let mut stateful = workload("Deployment", "stateful");
     let spec = &mut stateful["spec"]["template"]["spec"];
     spec["nodeSelector"] = json!({"kubernetes.io/hostname": "n2"});
     spec["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
     spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
-    apply_all(admin, &[web, service("web", "web"), workload("DaemonSet", "daemon"), claim, stateful]);
-    admin.recovers("evenkeel kubectl exec deploy/stateful -- sh -c 'echo released > /data/note'");
-    released::upgrade(&cluster);
-    admin.sh("evenkeel etcd snapshot save ipv4.backup");
+    apply_all(admin, &[web, service("web", "web"), workload("DaemonSet", "daemon"), stateful]);
+    admin.recovers("evenkeel kubectl exec deploy/stateful -- cat /data/note");
+    released::save_backup(&cluster);
     cluster
 }
 
+fn dual_stack_config() -> String {
+    format!("{RELEASED_CONFIG}{DUAL_STACK}")
+}
+
 #[test]
-fn a_released_cluster_gets_ipv6_under_load() {
+fn a_released_cluster_is_upgraded_and_gets_ipv6_under_load() {
     scenarios!(
         released_cluster(),
+        released::evenkeel_is_upgraded_under_load,
+        released::memory_is_reserved_only_once_the_pods_fit,
+        released::the_config_the_kubeconfig_and_the_volume_still_work,
         a_host_without_an_ipv6_address_stops_the_rollout,
         ipv6_is_added_with_no_failed_request,
         a_further_service_range_is_added_and_none_is_taken_out,
+        released::the_token_still_works,
         long(a_backup_from_before_is_restored),
     );
 }
@@ -144,7 +148,7 @@ fn a_host_without_an_ipv6_address_stops_the_rollout(cluster: &Cluster) {
     let before = cluster.processes();
     let address = format!("{}/64 dev eth0", worker.host.ipv6_address());
     worker.sh(&format!("ip address del {address}"));
-    let refusal = admin.try_with("apply", DUAL_STACK);
+    let refusal = admin.try_with("apply", &dual_stack_config());
     worker.sh(&format!("ip address add {address} nodad; ip -6 route replace default via {SWITCH_V6}"));
     expect(refusal, 1, &["error: n2: ", "IPv6", "rolled back"]);
     assert_eq!((before.restarts(), subnet_counts(admin)), ([].into(), vec![1, 1]));
@@ -169,8 +173,8 @@ fn ipv6_is_added_with_no_failed_request(cluster: &Cluster) {
     logs();
 
     let plan = ["point of no return", "drained and registered again", "restart kubelet"];
-    expect(admin.try_with("diff", DUAL_STACK), 0, &plan);
-    admin.roll_out(DUAL_STACK);
+    expect(admin.try_with("diff", &dual_stack_config()), 0, &plan);
+    admin.roll_out(&dual_stack_config());
     assert_eq!((marks(admin), subnet_counts(admin)), (before, vec![2, 2]));
     await_second_family(admin);
     // They have no controller, so they have stayed, and have been calling all the time.
@@ -186,7 +190,7 @@ fn ipv6_is_added_with_no_failed_request(cluster: &Cluster) {
     over_ipv6["spec"]["ipFamilies"] = json!(["IPv6"]);
     admin.apply(&over_ipv6.to_string());
     admin.until("evenkeel kubectl exec ds/daemon -- busybox timeout 5 wget -qO- http://web6");
-    assert_eq!(admin.kubectl("exec deploy/stateful -- cat /data/note"), "released");
+    assert!(admin.kubectl("exec deploy/stateful -- cat /data/note").starts_with("released"));
     cluster.await_one_generation();
     expect(admin.run("evenkeel rollout undo --yes"), 2, &["network.podCIDRs", "for life"]);
 }
@@ -194,25 +198,23 @@ fn ipv6_is_added_with_no_failed_request(cluster: &Cluster) {
 fn a_further_service_range_is_added_and_none_is_taken_out(cluster: &Cluster) {
     let admin = cluster.node(1);
     let before = cluster.processes();
-    admin.roll_out(&DUAL_STACK.replace("'fd00:96::/112'", "'fd00:96::/112', 10.112.0.0/24"));
+    admin.roll_out(&dual_stack_config().replace("'fd00:96::/112'", "'fd00:96::/112', 10.112.0.0/24"));
     let mut further = service("further", "web");
     further["spec"]["clusterIP"] = "10.112.0.7".into();
     // The API server learns of the ServiceCIDR through a watch.
     admin.apply_after_fault(&further.to_string());
     admin.until("evenkeel kubectl exec ds/daemon -- busybox timeout 5 wget -qO- http://10.112.0.7");
     assert_eq!(before.restarts(), [].into());
-    expect(admin.try_with("apply", DUAL_STACK), 2, &["Services keep their addresses"]);
+    expect(admin.try_with("apply", &dual_stack_config()), 2, &["Services keep their addresses"]);
 }
 
 fn a_backup_from_before_is_restored(cluster: &Cluster) {
     let admin = cluster.node(1);
-    admin.sh("evenkeel etcd restore ipv4.backup --yes");
-    cluster.await_one_generation();
-    cluster.await_healthy();
+    released::the_backup_still_works(cluster);
     assert_eq!(subnet_counts(admin), [1, 1]);
     assert_eq!(admin.kubectl("get servicecidrs -o 'jsonpath={..spec.cidrs[*]}'"), "10.96.0.0/12");
     admin.await_web();
-    admin.roll_out(DUAL_STACK);
+    admin.roll_out(&dual_stack_config());
     await_second_family(admin);
 }
 
