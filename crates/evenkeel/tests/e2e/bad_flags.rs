@@ -64,10 +64,20 @@ pub fn a_misspelt_field_of_each_component_is_rolled_back(node: &Node) {
 }
 
 #[test]
-fn up_names_each_component_that_fails_and_needs_no_reset() {
+fn up_names_a_component_that_fails_and_needs_no_reset() {
+    up_names_these_and_needs_no_reset(&[Etcd, KubeApiserver]);
+}
+
+#[test]
+#[ignore = "a long variation: every component"]
+fn up_names_each_component_that_fails() {
+    up_names_these_and_needs_no_reset(&[Etcd, Containerd, KubeApiserver, KubeControllerManager, KubeScheduler, KubeProxy]);
+}
+
+fn up_names_these_and_needs_no_reset(components: &[Component]) {
     let node = Node::boot(Init::Systemd);
     // With the kubelet last, the node still has a pod to run when the next `up` is disturbed.
-    for component in [Etcd, Containerd, KubeApiserver, KubeControllerManager, KubeScheduler, KubeProxy, Kubelet] {
+    for component in components.iter().copied().chain([Kubelet]) {
         up_fails_for_a_bad_flag(&node, component);
     }
 

@@ -17,7 +17,7 @@ pub fn cluster(controllers: u8, workers: u8) -> Cluster {
 }
 
 #[test]
-fn faults_of_the_network_are_repaired_or_reported() {
+fn faults_of_the_network_the_disks_and_the_runtime_are_repaired_or_reported() {
     scenarios!(
         cluster(1, 1),
         long(faults::the_workload_notices_a_fault),
@@ -28,26 +28,19 @@ fn faults_of_the_network_are_repaired_or_reported() {
         routing::services_are_reached_with_no_default_route,
         routing::the_clusters_traffic_keeps_its_routes_under_a_vpn,
         long(network_repairs::a_damaged_file_is_set_aside_and_a_repeated_repair_is_one_event),
-        moving::a_node_keeps_its_address_beside_a_floating_one,
+        long(moving::a_node_keeps_its_address_beside_a_floating_one),
         faults::no_quick_fault_is_silent,
-        long(network_health::a_node_with_110_pods_is_healthy_and_tested),
-    );
-}
-
-#[test]
-fn faults_of_disks_and_the_runtime_are_repaired_or_reported() {
-    scenarios!(
-        cluster(1, 1),
         health::a_disk_without_inodes_or_space_is_reported_until_it_has_some,
         health::stuck_pods_are_reported_with_their_causes_and_hold_up_no_command,
         health::coredns_is_spread_again_after_a_drain_with_no_gap,
         runtime_files::a_power_cut_that_damages_the_runtimes_files_is_repaired,
         runtime_files::a_damaged_database_of_containerd_is_rebuilt,
-        runtime_files::the_cpu_managers_policy_can_be_changed_and_changed_back,
+        long(runtime_files::the_cpu_managers_policy_can_be_changed_and_changed_back),
         long(health::a_read_only_disk_and_then_an_unknown_pod_are_reported),
         long(health::restarts_for_renewed_certificates_are_neither_wrong_nor_down),
         // It leaves its flags in the config.
         health::a_rollouts_restarts_are_neither_wrong_nor_down,
+        long(network_health::a_node_with_110_pods_is_healthy_and_tested),
     );
 }
 

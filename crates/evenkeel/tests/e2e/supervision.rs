@@ -9,26 +9,11 @@ use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Signal};
 
 use crate::{
-    harness::{Node, Status, await_output, expect, finish, scenarios},
+    harness::{Node, Status, await_output, expect, finish},
     wait::{eventually, recovers, require},
 };
 
-#[test]
-fn components_outlive_the_agent_and_come_back() {
-    let node = Node::running(Init::Systemd, "");
-    scenarios!(
-        node,
-        the_agent_is_killed_and_restarted_unnoticed,
-        killed_components_come_back,
-        frozen_components_come_back,
-        the_operator_overrules_the_agent,
-        long(a_component_that_keeps_failing_backs_off),
-        logs_are_shown_followed_and_rotated,
-        status_can_be_watched,
-    );
-}
-
-fn the_agent_is_killed_and_restarted_unnoticed(node: &Node) {
+pub fn the_agent_is_killed_and_restarted_unnoticed(node: &Node) {
     let before = node.status();
     // curl, because kubectl would retry a failed request.
     let curl = node.curl_as_admin();
@@ -60,14 +45,14 @@ fn signal_and_await_successors(node: &Node, signal: &str, components: &[Componen
 }
 
 /// They were adopted in the scenario before, so the agent is not their parent.
-fn killed_components_come_back(node: &Node) {
+pub fn killed_components_come_back(node: &Node) {
     signal_and_await_successors(node, "KILL", &Component::ALL);
     assert!(node.status().components.iter().all(|component| component.restarts > 0));
     node.await_recovery();
 }
 
 /// One for each kind of health check.
-fn frozen_components_come_back(node: &Node) {
+pub fn frozen_components_come_back(node: &Node) {
     signal_and_await_successors(node, "STOP", &[Etcd, Containerd, KubeProxy]);
     node.await_recovery();
 }
@@ -79,7 +64,7 @@ pub fn the_other_components_come_back_when_frozen(node: &Node) {
     node.await_recovery();
 }
 
-fn the_operator_overrules_the_agent(node: &Node) {
+pub fn the_operator_overrules_the_agent(node: &Node) {
     let before = node.status();
     node.sh("evenkeel restart kube-proxy");
     assert_eq!(node.restarted_since(&before), [KubeProxy]);
@@ -108,7 +93,7 @@ pub fn the_whole_node_stops_and_starts(node: &Node) {
     node.await_recovery();
 }
 
-fn a_component_that_keeps_failing_backs_off(node: &Node) {
+pub fn a_component_that_keeps_failing_backs_off(node: &Node) {
     node.sh("evenkeel stop kube-scheduler");
     let intruder = node.host.on_network(|| TcpListener::bind("0.0.0.0:10259")).unwrap().unwrap();
     let failures = || node.sh("grep -c 'address already in use' /var/log/evenkeel/kube-scheduler.log || true");
@@ -125,7 +110,7 @@ fn a_component_that_keeps_failing_backs_off(node: &Node) {
     node.await_recovery();
 }
 
-fn logs_are_shown_followed_and_rotated(node: &Node) {
+pub fn logs_are_shown_followed_and_rotated(node: &Node) {
     let log = "/var/log/evenkeel/containerd.log";
     assert_eq!(node.sh("evenkeel logs kubelet -n 3 | wc -l"), "3");
     node.until("diff <(evenkeel logs agent -n 2) <(tail -n 2 /var/log/evenkeel/agent.log)");
@@ -148,7 +133,7 @@ fn logs_are_shown_followed_and_rotated(node: &Node) {
     assert_eq!(node.restarted_since(&before), []);
 }
 
-fn status_can_be_watched(node: &Node) {
+pub fn status_can_be_watched(node: &Node) {
     let watch = node.start("evenkeel status --watch -o json");
     let await_proxy = |state: &str| {
         eventually(&format!("the watch to show kube-proxy {state}"), || {

@@ -77,7 +77,7 @@ fn a_controller_and_a_worker_are_upgraded_and_changed() {
         rollouts::what_a_live_cluster_cannot_take_is_refused,
         long(removals::a_flag_travels_with_its_file_and_undo_rolls_back_every_phase),
         long(rollouts::a_write_that_fails_is_the_reason_for_waiting),
-        evenkeel_is_upgraded_and_no_component_restarts,
+        long(evenkeel_is_upgraded_and_no_component_restarts),
         key_rotation::the_key_is_rotated,
         certificates::renewing_restarts_only_kubelets,
         certificates::a_user_gets_credentials_that_expire,
