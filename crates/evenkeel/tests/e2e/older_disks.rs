@@ -55,13 +55,9 @@ fn clones_stay_out_and_a_sole_controller_comes_back_from_an_older_disk() {
         long(a_node_whose_address_comes_and_goes_is_no_clone),
         a_cloned_worker_stays_out,
         long(a_clone_takes_over_on_request_and_the_original_then_stays_out),
-        long(the_sole_controllers_clone_stays_out),
+        |cluster| a_cloned_controller_stays_out(cluster, cluster.node(1)),
         |cluster| a_revision_that_went_back_begins_an_epoch(cluster, 1),
     );
-}
-
-fn the_sole_controllers_clone_stays_out(cluster: &Cluster) {
-    a_cloned_controller_stays_out(cluster, cluster.node(1));
 }
 
 /// Waits until `status` fails, and says why in words that match the pattern.
