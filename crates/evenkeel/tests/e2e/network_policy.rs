@@ -150,7 +150,7 @@ fn routes(admin: &Node, pods: &[Value]) -> Vec<Route> {
     let service: Value = admin.json(&format!("evenkeel kubectl get service front -n {} -o json", EXPOSED.0));
     let service_addresses: Vec<IpAddr> = serde_json::from_value(service["spec"]["clusterIPs"].clone()).unwrap();
     let mut routes = Vec::new();
-    for family in 0..2 {
+    for (family, service_address) in service_addresses.into_iter().enumerate() {
         let address = |pod: &Value, kind: &str| addresses(&pod["status"][kind])[family];
         for client in pods {
             let from = address(client, "podIPs");
@@ -160,7 +160,7 @@ fn routes(admin: &Node, pods: &[Value]) -> Vec<Route> {
                     routes.extend(ends.map(|to| (Probe { from, to, protocol }, to)));
                 }
             }
-            let mut fronts = vec![SocketAddr::new(service_addresses[family], 8080)];
+            let mut fronts = vec![SocketAddr::new(service_address, 8080)];
             if client["spec"]["nodeName"] == exposed["spec"]["nodeName"] {
                 fronts.push(SocketAddr::new(address(exposed, "hostIPs"), HOST_PORT));
             }
