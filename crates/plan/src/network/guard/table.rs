@@ -98,6 +98,8 @@ impl DesiredGuard {
             .prerouting
             .push(format!("iifname {{ \"lo\", \"{BRIDGE}\", \"{}\" }} accept", device_name(&overlay.vxlan)));
         parts.prerouting.extend(matching("daddr", self.pod_ranges.iter().chain(&self.service_ranges), "jump routed"));
+        // Through a NodePort or a host port, another host could otherwise pass for a pod that a NetworkPolicy allows.
+        parts.prerouting.extend(matching("saddr", &self.pod_ranges, "jump routed"));
     }
 
     fn guard_etcd(

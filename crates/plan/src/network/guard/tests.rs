@@ -227,3 +227,17 @@ fn a_new_node_starts_closed_and_an_upgraded_one_first_lists_the_nodes() {
     node.generations.last_good = None;
     assert!(["dport 8472", "jump routed", "dport 6666"].iter().all(|rule| table(&node).contains(rule)));
 }
+
+#[test]
+fn packets_to_the_clusters_ranges_and_from_its_pods_addresses_are_checked() {
+    let table = worker().table(&Controllers::default(), &knowing(&worker(), [])).unwrap();
+    assert_eq!(
+        part(&table, "chain prerouting")[2..],
+        [
+            "ip daddr { 10.96.0.0/12, 10.244.0.0/16 } jump routed",
+            "ip6 daddr { fd00:96::/112, fd00:244::/56 } jump routed",
+            "ip saddr { 10.244.0.0/16 } jump routed",
+            "ip6 saddr { fd00:244::/56 } jump routed",
+        ]
+    );
+}
