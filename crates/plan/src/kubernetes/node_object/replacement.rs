@@ -6,7 +6,10 @@ use evenkeel_api::membership::Member;
 use serde_json::{Value, json};
 
 use super::internal_ips;
-use crate::{kubernetes::objects::satisfies, network::peers::REREGISTERING};
+use crate::network::peers::REREGISTERING;
+
+/// The old Node's UID. It tells the new Node from one that a kubelet has made, whatever has been edited since.
+const REPLACES: &str = "evenkeel/replaces";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ReplacementStep {
@@ -37,7 +40,7 @@ pub fn next_step(member: &Member, found: Option<&Value>) -> ReplacementStep {
         if copy != *saved {
             return ReplacementStep::Save(Some(copy));
         }
-    } else if is_restored(found, &new) {
+    } else if metadata["annotations"][REPLACES] == saved["metadata"]["uid"] {
         return ReplacementStep::Done;
     }
     // This is the old Node, or one that a kubelet has made while there was none.
@@ -77,6 +80,7 @@ fn copy_to_save(found: &Value, earlier: &Value) -> Value {
 fn new_node(saved: &Value, member: &Member) -> Value {
     let mut node = saved.clone();
     remove(&mut node["metadata"], "uid");
+    node["metadata"]["annotations"][REPLACES] = saved["metadata"]["uid"].clone();
     node["spec"]["podCIDR"] = json!(member.pod_subnet);
     node["spec"]["podCIDRs"] = json!(member.pod_subnets());
     let mut addresses = items(&node["status"]["addresses"]);
@@ -87,20 +91,6 @@ fn new_node(saved: &Value, member: &Member) -> Value {
     }
     node["status"]["addresses"] = addresses.into();
     node
-}
-
-/// Whether an earlier try has created `found`. Kubernetes changes its own taints, so those do not count.
-fn is_restored(found: &Value, new: &Value) -> bool {
-    let has = |part: &str, key: &str| new[part][key].is_null() || satisfies(&found[part][key], &new[part][key]);
-    let taints = items(&found["spec"]["taints"]);
-    let has_taint = |taint: &Value| {
-        taints.contains(taint) || taint["key"].as_str().is_some_and(|key| key.starts_with("node.kubernetes.io/"))
-    };
-    has("spec", "podCIDRs")
-        && has("spec", "unschedulable")
-        && has("metadata", "labels")
-        && has("metadata", "annotations")
-        && items(&new["spec"]["taints"]).iter().all(has_taint)
 }
 
 fn items(list: &Value) -> Vec<Value> {
@@ -203,6 +193,7 @@ mod tests {
         let mut world = World::new();
         let new = world.finish().unwrap();
         let mut old = old_node();
+        old["metadata"]["annotations"][REPLACES] = "old".into();
         for key in ["name", "labels", "annotations", "finalizers"] {
             assert_eq!(new["metadata"][key], old["metadata"][key], "{key}");
         }
@@ -225,6 +216,17 @@ mod tests {
             assert_eq!(new["metadata"]["labels"]["late"], "yes", "after {steps} steps");
             assert_eq!(new["metadata"]["finalizers"], json!(["example.com/guard"]));
         }
+    }
+
+    #[test]
+    fn a_new_node_that_is_edited_before_the_next_step_stays() {
+        let mut world = World::new();
+        while world.created == 0 {
+            world.step();
+        }
+        world.node.as_mut().unwrap()["metadata"]["annotations"]["note"] = "edited".into();
+        let edited = world.node.clone();
+        assert_eq!((world.finish(), world.created), (edited, 1));
     }
 
     #[test]
