@@ -136,7 +136,7 @@ impl RuleWriter<'_> {
             Peers::Addresses(_, spans) => Set::Addresses(family, spans.clone()),
             Peers::Pods(selection) => {
                 let selection = Some(selection.clone());
-                Set::Pods(PodSet { scope: self.scope_of_peers(), family, selection, named_port: None })
+                Set::Pods(PodSet { scope: self.scope_of_peers(), family, selection, named_ports: None })
             }
         };
         let (client, server, _) = self.lookup.fields();
@@ -150,15 +150,15 @@ impl RuleWriter<'_> {
             Ports::Any => return String::new(),
             Ports::Numbers(protocol, spans) => (protocol, port.to_owned(), Set::Ports(spans.clone())),
             // The name is the server's, so for egress it is each peer's own.
-            Ports::Named(protocol, name) => {
+            Ports::Named(protocol, names) => {
                 let (scope, selection) = match (self.lookup.direction, peers) {
                     (Direction::Ingress, _) if self.is_local => (Scope::Node, Some(policy.subjects.clone())),
                     (Direction::Ingress, _) => (Scope::Cluster, Some(policy.subjects.clone())),
                     (Direction::Egress, Peers::Pods(selection)) => (self.scope_of_peers(), Some(selection.clone())),
                     (Direction::Egress, _) => (self.scope_of_peers(), None),
                 };
-                let named_port = Some((*protocol, name.clone()));
-                let set = Set::Pods(PodSet { scope, family: self.lookup.family, selection, named_port });
+                let named_ports = Some((*protocol, names.clone()));
+                let set = Set::Pods(PodSet { scope, family: self.lookup.family, selection, named_ports });
                 (protocol, format!("{server} . {port}"), set)
             }
         };

@@ -13,7 +13,7 @@ use ipnet::IpNet;
 
 use super::{
     links::{self, Link, Owner},
-    model::{Labels, Namespaces, Pod, Policy, Selection},
+    model::{Labels, Pod, Policy, Selection},
 };
 
 /// Who has an address. One with no holder is not isolated, and no selector matches it.
@@ -83,7 +83,7 @@ impl Inventory {
             return;
         }
         for policy in old.into_iter().chain(&new) {
-            for pod in namespace.pods.values().filter(|pod| policy.subjects.pods.matches(&pod.labels)) {
+            for pod in namespace.pods.values().filter(|pod| policy.selects(pod)) {
                 self.changed.extend(pod.addresses.iter());
             }
         }
@@ -204,21 +204,24 @@ impl Inventory {
 
     pub fn policies_selecting(&self, pod: &Pod) -> Vec<&Numbered> {
         let policies = self.namespaces.get(&pod.namespace).into_iter().flat_map(|it| it.policies.values());
-        policies.filter(|(_, policy)| policy.subjects.pods.matches(&pod.labels)).collect()
+        policies.filter(|(_, policy)| policy.selects(pod)).collect()
     }
 
     /// The addresses in the status of the selected pods, or of all pods.
-    pub fn addresses_of(&self, selection: Option<&Selection>) -> Vec<IpAddr> {
-        let Some(selection) = selection else { return self.claims.keys().copied().collect() };
-        let mut namespaces = Vec::new();
-        if let Namespaces::Named(name) = &selection.namespaces {
-            namespaces.extend(self.namespaces.get(name));
-        } else {
-            let matching =
-                self.namespaces.iter().filter(|(name, it)| selection.has_namespace(name, it.labels.as_deref()));
-            namespaces.extend(matching.map(|(_, namespace)| namespace));
+    pub fn addresses_of(&self, selections: Option<&[Selection]>) -> Vec<IpAddr> {
+        let Some(selections) = selections else { return self.claims.keys().copied().collect() };
+        let mut addresses = Vec::new();
+        for (name, namespace) in &self.namespaces {
+            let here = Vec::from_iter(selections.iter().filter(|it| it.has_namespace(name, namespace.labels.as_deref())));
+            if here.is_empty() {
+                continue;
+            }
+            for pod in namespace.pods.values() {
+                if here.iter().any(|selection| selection.pods.matches(&pod.labels)) {
+                    addresses.extend_from_slice(&pod.addresses);
+                }
+            }
         }
-        let pods = namespaces.into_iter().flat_map(|namespace| namespace.pods.values());
-        pods.filter(|pod| selection.pods.matches(&pod.labels)).flat_map(|pod| pod.addresses.iter().copied()).collect()
+        addresses
     }
 }

@@ -96,7 +96,8 @@ impl Selection {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Peers {
     Any,
-    Pods(Arc<Selection>),
+    /// Those in any of the selections.
+    Pods(Arc<[Selection]>),
     Addresses(IpFamily, Arc<[Span]>),
 }
 
@@ -105,10 +106,11 @@ pub(super) enum Ports {
     /// Of any protocol, also of one with no ports.
     Any,
     Numbers(Protocol, Arc<[Span]>),
-    Named(Protocol, String),
+    Named(Protocol, Arc<BTreeSet<String>>),
 }
 
-/// It allows each of the ports with each of the peers.
+/// It allows each of the ports with each of the peers. Entries of one kind are merged, so however long its lists are in
+/// the API, it has at most twelve such pairs in a family.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Rule {
     pub peers: Vec<Peers>,
@@ -117,7 +119,8 @@ pub(super) struct Rule {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Policy {
-    pub subjects: Arc<Selection>,
+    /// There is one. It has the type of a rule's peers, so that both can stand for a set.
+    pub subjects: Arc<[Selection]>,
     ingress: Option<Vec<Rule>>,
     egress: Option<Vec<Rule>>,
 }
@@ -131,10 +134,15 @@ impl Policy {
         };
         let namespaces = Namespaces::Named(namespace.into());
         Self {
-            subjects: Arc::new(Selection { namespaces, pods: Selector::new(&spec.pod_selector) }),
+            subjects: Arc::new([Selection { namespaces, pods: Selector::new(&spec.pod_selector) }]),
             ingress: rules(Direction::Ingress, &spec.ingress),
             egress: rules(Direction::Egress, &spec.egress),
         }
+    }
+
+    /// For a pod of its namespace.
+    pub fn selects(&self, pod: &Pod) -> bool {
+        self.subjects.iter().any(|selection| selection.pods.matches(&pod.labels))
     }
 
     /// Absent: it does not isolate its pods in that direction.
@@ -150,7 +158,7 @@ fn peers(namespace: &str, listed: &[api::Peer]) -> Vec<Peers> {
     if listed.is_empty() {
         return vec![Peers::Any];
     }
-    let mut peers = Vec::new();
+    let mut selections = BTreeSet::new();
     for peer in listed {
         let namespaces = match (&peer.namespace_selector, &peer.pod_selector) {
             (Some(selector), _) => Namespaces::Matching(Selector::new(selector)),
@@ -158,7 +166,11 @@ fn peers(namespace: &str, listed: &[api::Peer]) -> Vec<Peers> {
             (None, None) => continue,
         };
         let pods = Selector::new(peer.pod_selector.as_ref().unwrap_or(&api::Selector::default()));
-        peers.push(Peers::Pods(Arc::new(Selection { namespaces, pods })));
+        selections.insert(Selection { namespaces, pods });
+    }
+    let mut peers = Vec::new();
+    if !selections.is_empty() {
+        peers.push(Peers::Pods(selections.into_iter().collect()));
     }
     for family in IpFamily::ALL {
         let addresses = ip_blocks::addresses(listed.iter().filter_map(|peer| peer.ip_block.as_ref()), family);
@@ -176,12 +188,18 @@ fn ports(listed: &[api::PolicyPort]) -> Vec<Ports> {
     let mut ports = Vec::new();
     for protocol in [Protocol::Tcp, Protocol::Udp, Protocol::Sctp] {
         let mut numbers = Vec::<Span>::new();
+        let mut names = BTreeSet::new();
         for entry in listed.iter().filter(|entry| entry.protocol == protocol) {
             match &entry.port {
                 None => numbers.push((0, u16::MAX.into())),
                 Some(Port::Number(first)) => numbers.push(((*first).into(), entry.end_port.unwrap_or(*first).into())),
-                Some(Port::Name(name)) => ports.push(Ports::Named(protocol, name.clone())),
+                Some(Port::Name(name)) => {
+                    names.insert(name.clone());
+                }
             }
+        }
+        if !names.is_empty() {
+            ports.push(Ports::Named(protocol, Arc::new(names)));
         }
         numbers.retain(|(first, last)| first <= last);
         if !numbers.is_empty() {

@@ -27,9 +27,9 @@ pub(super) struct PodSet {
     pub scope: Scope,
     pub family: IpFamily,
     /// Absent: all pods.
-    pub selection: Option<Arc<Selection>>,
-    /// Each address comes with its pod's number for this port.
-    pub named_port: Option<(Protocol, String)>,
+    pub selection: Option<Arc<[Selection]>>,
+    /// Each address comes with its pod's numbers for these ports.
+    pub named_ports: Option<(Protocol, Arc<BTreeSet<String>>)>,
 }
 
 impl PodSet {
@@ -39,11 +39,11 @@ impl PodSet {
         let selects = |it: &Selection| {
             it.has_namespace(&pod.namespace, namespace_labels.as_deref()) && it.pods.matches(&pod.labels)
         };
-        if IpFamily::of(address) != self.family || !self.selection.as_deref().is_none_or(selects) {
+        if IpFamily::of(address) != self.family || !self.selection.as_deref().is_none_or(|all| all.iter().any(selects)) {
             return BTreeSet::new();
         }
-        let Some((protocol, name)) = &self.named_port else { return [address.to_string()].into() };
-        let is_it = |port: &&NamedPort| port.protocol == *protocol && port.name == *name;
+        let Some((protocol, names)) = &self.named_ports else { return [address.to_string()].into() };
+        let is_it = |port: &&NamedPort| port.protocol == *protocol && names.contains(&port.name);
         pod.ports.iter().filter(is_it).map(|port| format!("{address} . {}", port.port)).collect()
     }
 }
@@ -59,7 +59,7 @@ pub(super) enum Set {
 impl Set {
     fn declaration(&self) -> String {
         match self {
-            Self::Pods(PodSet { family, named_port: None, .. }) => format!("type {};", address_type(*family)),
+            Self::Pods(PodSet { family, named_ports: None, .. }) => format!("type {};", address_type(*family)),
             Self::Pods(PodSet { family, .. }) => format!("type {} . inet_service;", address_type(*family)),
             Self::Addresses(family, _) => format!("type {}; flags interval;", address_type(*family)),
             Self::Ports(_) => "type inet_service; flags interval;".into(),

@@ -104,6 +104,18 @@ fn a_label_change_touches_one_element_and_a_packet_meets_only_its_own_policies()
 }
 
 #[test]
+fn a_rules_lists_of_peers_and_ports_do_not_multiply() {
+    let mut node = Node::of_shop();
+    let peers = Vec::from_iter((0..1000).map(|it| json!({"podSelector": {"matchLabels": {"app": format!("a{it}")}}})));
+    let ports = Vec::from_iter((1..1000).flat_map(|it| [json!({"port": format!("p{it}")}), json!({"port": 2 * it})]));
+    node.set_policy("db", json!({"ingress": [{"from": peers, "ports": ports}]}));
+    node.set_pod("last", pod("a999", "10.244.1.9"));
+    assert!(node.allows("10.244.1.9", "10.244.0.5") && !node.allows("10.244.1.5", "10.244.0.5"));
+    let rules = node.tables.rules(&connection("10.244.1.9", "10.244.0.5"), true);
+    assert_eq!(rules[1].map(Vec::len), Some(3));
+}
+
+#[test]
 fn a_pod_that_the_api_has_not_told_of_is_isolated_and_inherits_nothing() {
     let mut node = Node::of_shop();
     assert!(node.allows("10.244.1.5", "10.244.0.5") && node.allows("10.244.0.5", "192.0.2.7"));
