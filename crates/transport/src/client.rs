@@ -77,6 +77,12 @@ impl Client {
         Ok(Self { largest_answer: LARGEST_ANSWER_OF_NODE, ..client })
     }
 
+    /// A client for only the address that last answered, for a series of requests that another could not continue.
+    pub fn to_last_answering(&self) -> Self {
+        let first = Vec::from_iter(lock(&self.addresses).first().copied());
+        Self { addresses: Arc::new(Mutex::new(first)), ..self.clone() }
+    }
+
     fn new(key: &NodeKey, peer: Peer, addresses: Vec<SocketAddr>, no_answer: &'static str) -> anyhow::Result<Self> {
         let tls = Arc::new(client_config(key, peer)?).into();
         Ok(Self {
