@@ -17,7 +17,7 @@ use evenkeel_plan::network::policy_feed::store::{Answer as StoreAnswer, Store, b
 use evenkeel_transport::{Caller, Refuse};
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout, timeout_at},
+    time::{sleep, sleep_until, timeout, timeout_at},
 };
 
 use super::watch::follow_api;
@@ -43,11 +43,13 @@ pub(super) struct FeedState {
     pub store: Store,
     /// Why a kind cannot be watched, once that has lasted a while.
     pub failures: BTreeMap<Kind, String>,
+    /// Until then, a new watch may still be catching up with what happened during its list.
+    pub serves_from: Instant,
 }
 
 impl FeedState {
     fn new() -> Self {
-        Self { store: Store::new(fastrand::u64(..)), failures: BTreeMap::new() }
+        Self { store: Store::new(fastrand::u64(..)), failures: BTreeMap::new(), serves_from: Instant::now() }
     }
 }
 
@@ -58,6 +60,11 @@ impl Feed {
         let unavailable = |why: &str| Refuse::from(Code::Unavailable.because(why));
         let mut state = self.state.subscribe();
         loop {
+            let serves_from = state.borrow().serves_from;
+            if serves_from > Instant::now() {
+                sleep_until(serves_from.into()).await;
+                continue;
+            }
             let answer = state.borrow_and_update().store.answer(request, asked_at);
             let mut unchanged = None;
             match answer {
@@ -91,6 +98,10 @@ async fn page(
     let nodes = {
         let caller = Authenticated::begin(&cluster_store, caller.key).await?;
         caller.member()?;
+        // As an earlier evenkeel answers, so that a node whose config differs during a rollout asks the others.
+        if !caller.store_context.cluster.network.enforces_policy() {
+            return Err(Code::NotFound.because("this cluster's nodes do not enforce NetworkPolicies").into());
+        }
         caller.membership().members.len()
     };
     let request: FeedRequest = body.read()?;

@@ -144,7 +144,7 @@ impl Rules {
         let Some(input) = input else {
             *self = Self { written: self.written, ..Self::default() };
             policy_journal::remove_updates()?;
-            return self.remove_tables().map(|()| Enforcement::Idle);
+            return self.remove_tables().map(|()| Enforcement::Idle(None));
         };
         if self.input.as_ref() != Some(&input) {
             self.start_over(&input);
@@ -163,16 +163,17 @@ impl Rules {
             None => {
                 self.events = None;
                 let has_tables = nftables::count_tables(TABLE).is_ok_and(|count| count > 0);
-                Ok(if has_tables || self.admitted.is_some() { Enforcement::InForce(failure) } else { Enforcement::Idle })
+                let had_rules = has_tables || self.admitted.is_some();
+                Ok(if had_rules { Enforcement::InForce(failure) } else { Enforcement::Idle(failure) })
             }
-            Some(Tables::Absent) => self.remove_tables().map(|()| Enforcement::Idle),
+            Some(Tables::Absent) => self.remove_tables().map(|()| Enforcement::Idle(failure)),
             Some(Tables::Closed) => match self.close(&input) {
                 Ok(()) if self.policies_are_coming => Ok(Enforcement::InForce(failure)),
                 Ok(()) => Ok(Enforcement::Closed(failure)),
                 // Such a kernel is sound for a cluster with no policy. With one, the next write fails too.
                 Err(error) => {
                     debug!("{error:#}");
-                    Ok(Enforcement::Idle)
+                    Ok(Enforcement::Idle(failure))
                 }
             },
             Some(Tables::Policies) => self.enforce().map(|()| Enforcement::InForce(failure)),
@@ -217,9 +218,11 @@ impl Rules {
                 self.policies_are_coming = true;
                 self.admit(attachments::live().pods.iter().map(|pod| pod.link.sandbox.clone()).collect());
             }
-            // Nothing is enforced anywhere until a controller has been upgraded.
-            News::NotServed if self.known.is_none() => self.known = Some(Known::nothing(input)),
-            News::NotServed => self.feed_failure = Some("the controllers that answer run an earlier evenkeel".into()),
+            // Nothing is enforced anywhere until a controller does.
+            News::NotServed => {
+                let has_policies = self.known.get_or_insert_with(|| Known::nothing(input)).compiler.has_policies();
+                self.feed_failure = has_policies.then(|| "no controller that answers enforces them".into());
+            }
             News::Failed(why) => self.feed_failure = Some(why),
         }
         Ok(())

@@ -8,6 +8,7 @@ use evenkeel_api::{
     node_api::{self, Code},
 };
 use evenkeel_plan::network::policy_feed::follower::{Follower, Update};
+use evenkeel_transport::Client;
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -25,13 +26,15 @@ pub(super) enum News {
     Update(Update),
     /// There are policies, and an update with them will follow.
     PoliciesAreComing,
-    /// The controllers that answer run an evenkeel that has no such feed.
+    /// The controllers that answer have no such feed: they run an earlier evenkeel, or have policies turned off.
     NotServed,
     Failed(String),
 }
 
 struct Subscription {
     controllers: Controllers,
+    /// The controller whose log is being read. Another would begin a snapshot, so it is kept until it fails.
+    chosen: Option<Client>,
     follower: Follower,
     failing_since: Option<Instant>,
     reported_failure: Option<String>,
@@ -40,9 +43,14 @@ struct Subscription {
 
 /// The first update is a snapshot that is no older than `revisions`. The stream does not end.
 pub(super) fn subscribe(controllers: Controllers, revisions: Option<Revisions>) -> BoxStream<'static, News> {
-    let follower = Follower::after(revisions);
-    let first =
-        Subscription { controllers, follower, failing_since: None, reported_failure: None, pause: Duration::ZERO };
+    let first = Subscription {
+        controllers,
+        chosen: None,
+        follower: Follower::after(revisions),
+        failing_since: None,
+        reported_failure: None,
+        pause: Duration::ZERO,
+    };
     stream::unfold(first, |mut subscription| async move { Some((subscription.next().await, subscription)) }).boxed()
 }
 
@@ -52,10 +60,7 @@ impl Subscription {
             if !self.pause.is_zero() {
                 sleep(std::mem::take(&mut self.pause)).await;
             }
-            let request = self.follower.request();
-            let controllers = self.controllers.get();
-            let page: Result<Page> = async { Ok(controllers?.post(node_api::NETWORK_POLICIES, &request).await?) }.await;
-            let news = match page {
+            let news = match self.ask().await {
                 Ok(page) => self.accept(page),
                 Err(error) => self.note_failure(&error),
             };
@@ -63,6 +68,16 @@ impl Subscription {
                 return news;
             }
         }
+    }
+
+    async fn ask(&mut self) -> Result<Page> {
+        let mut request = self.follower.request();
+        // The end of a failure is not to wait for a long poll.
+        request.is_up_to_date &= self.failing_since.is_none();
+        let client = self.chosen.take().map_or_else(|| self.controllers.get(), Ok)?;
+        let page = client.post(node_api::NETWORK_POLICIES, &request).await?;
+        self.chosen = Some(client.to_last_answering());
+        Ok(page)
     }
 
     fn accept(&mut self, page: Page) -> Option<News> {

@@ -86,12 +86,17 @@ async fn list_and_watch<T: FeedObject>(
     clients: &SharedClients,
     listed_at: &mut Option<Instant>,
 ) -> Result<()> {
+    // A new pod must not be served ahead of a policy that was made before it.
+    feed.state.send_modify(|state| state.store.mark_stale(T::KIND));
     let began = Instant::now();
     let (entries, version) = list::<T>(&api::<T>(clients)?).await?;
     let revision = version.as_deref().map(parse_revision).transpose()?.unwrap_or_default();
     feed.state.send_modify(|state| {
         state.store.replace(T::KIND, entries, revision, began);
         state.failures.remove(&T::KIND);
+        if T::KIND == Kind::NetworkPolicy {
+            state.serves_from = Instant::now() + began.elapsed().min(STEADY);
+        }
     });
     memory::release();
     *listed_at = Some(Instant::now());

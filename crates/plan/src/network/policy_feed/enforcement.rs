@@ -7,7 +7,7 @@ use evenkeel_api::status::Progress;
 /// What a node does about NetworkPolicies. With the reason why it hears nothing of them, once that has lasted a while.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Enforcement {
-    Idle,
+    Idle(Option<String>),
     Closed(Option<String>),
     InForce(Option<String>),
 }
@@ -23,10 +23,15 @@ pub fn sync_progress(enforcement: &Progress<Enforcement>) -> Progress {
     }
 }
 
-/// The rules stay in force meanwhile, so the node is not at fault.
+/// That it hears nothing from the controllers is no fault of the node's rules.
 pub fn warning(enforcement: &Progress<Enforcement>) -> Option<String> {
-    let Progress::Done(Enforcement::InForce(Some(why))) = enforcement else { return None };
-    Some(format!("the rules for NetworkPolicies are not being updated, so new pods get no network: {why}"))
+    match enforcement.done()? {
+        Enforcement::InForce(Some(why)) => {
+            Some(format!("the rules for NetworkPolicies are not being updated, so new pods get no network: {why}"))
+        }
+        Enforcement::Idle(Some(why)) => Some(format!("a new NetworkPolicy would not be enforced on this node: {why}")),
+        _ => None,
+    }
 }
 
 /// What the node's tables for NetworkPolicies hold.
@@ -110,6 +115,7 @@ mod tests {
         let outdated = Progress::Done(Enforcement::InForce(away()));
         assert_eq!(sync_progress(&outdated), Progress::Done(()));
         assert!(warning(&outdated).is_some() && warning(&Progress::Done(Enforcement::InForce(None))).is_none());
+        assert!(warning(&Progress::Done(Enforcement::Idle(away()))).is_some());
         // Or `network.policy: false` could not be applied to a node whose kernel refuses the rules.
         assert_eq!(sync_progress(&Progress::Retrying("nft failed".into())), Progress::Done(()));
     }
