@@ -31,7 +31,7 @@ use std::{
 use anyhow::{Context, Result};
 use evenkeel_api::layout;
 use evenkeel_config::Config;
-use evenkeel_host::{facts, process, state};
+use evenkeel_host::{facts, memory, process, state};
 use evenkeel_plan::components::priority::CRITICAL_OOM_SCORE;
 
 pub use crate::{
@@ -49,6 +49,7 @@ use crate::{
 
 /// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
 pub fn run() -> Result<()> {
+    memory::share_one_heap();
     process::core_dumps::forbid();
     let layout = state::locate()?;
     recovery::finish(&layout)?;
