@@ -5,7 +5,7 @@
 //! - A chain holds the rules of the policies that select a pod. Pods with the same policies share it.
 //! - A set holds the addresses that a selector matches. Rules with the same selector share it.
 //!
-//! A node judges both ends of its pods' connections, also the end on another node. That node's view may be old, and
+//! A node judges both ends of its pods' new connections, also the end on another node. That node's view may be old, and
 //! it may take an address for the pod that had it before. Only the node that has the pod is sure to know better.
 
 mod chains;

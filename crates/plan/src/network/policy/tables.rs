@@ -119,10 +119,18 @@ fn bridge_table(subnets: &[IpNet]) -> String {
 /// No data passes for being established, so a connection ends with the rule or the pod that it was allowed for. What
 /// the host itself sends takes neither hook, and so the kubelet's probes pass.
 fn inet_table(subnets: &[IpNet], api_service: IpAddr) -> String {
-    let own_sources = for_each(subnets, |ip, subnet| format!("{ip} saddr {subnet} accept"));
+    let other_sources = IpFamily::ALL.map(|family| other_sources(family, subnets)).concat();
     let egress = for_each(subnets, |ip, _| format!("ct original {ip} saddr vmap @egress-{ip}"));
     let ingress = for_each(subnets, |ip, _| format!("ct reply {ip} saddr vmap @ingress-{ip}"));
-    let empty_segments = String::from_iter(subnets.iter().map(|subnet| empty_segments(IpFamily::of_range(*subnet))));
+    let empty_segments = IpFamily::ALL.map(empty_segments).concat();
+    // The other end's node judges its own pod. Our second opinion is only needed when a connection begins.
+    let own_ends = for_each(subnets, |ip, subnet| {
+        format!(
+            "{ip} length <= 60 jump empty-segment
+		ct original {ip} saddr {subnet} ct original {ip} saddr vmap @egress-{ip}
+		ct reply {ip} saddr {subnet} ct reply {ip} saddr vmap @ingress-{ip}"
+        )
+    });
     let link_local = link_local();
     let ip = keyword(IpFamily::of(api_service));
     let api = format!("ct original {ip} daddr {api_service} meta l4proto 6 ct original proto-dst {API_SERVICE_PORT}");
@@ -168,28 +176,42 @@ fn inet_table(subnets: &[IpNet], api_service: IpAddr) -> String {
 		ip6 daddr vmap @untracked-ingress-ip6
 	}}
 
-	chain prerouting {{
-		type filter hook prerouting priority raw; policy accept;
-		iifname != \"{BRIDGE}\" accept
-{own_sources}		{link_local}
+	chain other-source {{
+		{link_local}
 		counter name source drop
 	}}
 
+	chain empty-segment {{
+{empty_segments}	}}
+
+	chain open-connection {{
+{own_ends}	}}
+
 	chain forward {{
 		type filter hook forward priority filter; policy accept;
-		iifname != \"{BRIDGE}\" oifname != \"{BRIDGE}\" accept
-{empty_segments}		ct state invalid,related,untracked jump no-connection
+{other_sources}		iifname != \"{BRIDGE}\" oifname != \"{BRIDGE}\" accept
+		ct state established goto open-connection
+		ct state invalid,related,untracked jump no-connection
 {egress}{ingress}	}}
 
 	chain input {{
 		type filter hook input priority filter; policy accept;
 		iifname != \"{BRIDGE}\" accept
-		ct direction reply accept
+{other_sources}		ct direction reply accept
 		ct state invalid,related,untracked jump no-connection
 {egress}	}}
 }}
 "
     )
+}
+
+/// The rule for what comes from the bridge with a source outside the node's subnets.
+fn other_sources(family: IpFamily, subnets: &[IpNet]) -> String {
+    let is_other = match family.first_range(subnets) {
+        Some(subnet) => format!("{} saddr != {}", keyword(family), subnet.trunc()),
+        None => format!("meta nfproto {}", family.to_string().to_lowercase()),
+    };
+    format!("\t\t{is_other} iifname \"{BRIDGE}\" goto other-source\n")
 }
 
 /// Passes the segments of an established connection that have no data, and one of the usual lengths of TCP's header.
@@ -198,7 +220,7 @@ fn empty_segments(family: IpFamily) -> String {
     let ip = keyword(family);
     // Only IPv4 counts its own header in the length.
     let ip_header = if family == IpFamily::V4 { 20 } else { 0 };
-    let rule = |words: u8| format!("\t\t{ip} length {} tcp doff {words} ct state established accept\n", ip_header + 4 * words);
+    let rule = |words: u8| format!("\t\t{ip} length {} tcp doff {words} accept\n", ip_header + 4 * words);
     [8, 10, 5].map(rule).concat()
 }
 
