@@ -134,7 +134,7 @@ fn converge(wanted: &DesiredNetwork, pods: &[PodLink], taken: &mut Vec<BridgeSte
 /// containerd ends that process before it removes a pod's link, so a pod that is being deleted is never taken for a
 /// damaged one.
 fn end_sandbox(id: &str) -> Result<bool> {
-    let pid = procfs::text(tasks_directory().join(id).join("init.pid"));
+    let pid = procfs::text(tasks_directory().join("k8s.io").join(id).join("init.pid"));
     let process = pid.parse().ok().filter(|pid| *pid > 0).and_then(Pid::from_raw);
     let Some(Ok(pidfd)) = process.map(|process| pidfd_open(process, PidfdFlags::empty())) else { return Ok(false) };
     // The PID may be another process's by now.
