@@ -74,8 +74,6 @@ pub struct Guard {
     /// Present only while the rules depend on the Nodes.
     nodes: Option<NodeSubscription>,
     known: KnownSources,
-    /// What the file at `path` holds.
-    stored: KnownSources,
     path: PathBuf,
     /// A run that is dropped goes on in its thread, and the next must wait for it.
     table: Arc<Mutex<ManagedTable>>,
@@ -100,8 +98,7 @@ impl Guard {
             controllers,
             callers,
             nodes: None,
-            known: stored.clone().unwrap_or_else(|| KnownSources::initial(&local.node)),
-            stored: stored.unwrap_or_default(),
+            known: stored.unwrap_or_else(|| KnownSources::initial(&local.node)),
             path,
             table: Arc::new(Mutex::new(ManagedTable::new(TABLE))),
             watched: None,
@@ -151,13 +148,11 @@ impl Guard {
         Ok(())
     }
 
+    /// It compares with the file itself, so that a damaged one is written again.
     async fn store(&mut self) -> Result<()> {
-        if self.known != self.stored {
-            let path = self.path.clone();
-            let bytes = serde_json::to_vec(&self.known)?;
-            spawn_blocking(move || files::ensure_file(&path, &bytes, 0o600)).await??;
-            self.stored = self.known.clone();
-        }
+        let path = self.path.clone();
+        let bytes = serde_json::to_vec(&self.known)?;
+        spawn_blocking(move || files::ensure_file(&path, &bytes, 0o600)).await??;
         Ok(())
     }
 }

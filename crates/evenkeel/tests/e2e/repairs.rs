@@ -24,7 +24,9 @@ pub fn the_agents_own_files_come_back(node: &Node) {
     let stored = format!("{STATE}/node/* {STATE}/copies/*");
     let boot = format!("{STATE}/agent/evenkeel /etc/systemd/system/evenkeel.service");
     node.sh(&format!("sha256sum {stored} {boot} > sums; truncate -s 9 {stored}; rm {boot}"));
-    node.recovers("sha256sum --check --quiet sums");
+    node.recovers("grep -v guard.json sums | sha256sum --check --quiet");
+    // By itself, the agent looks at that one only once a minute.
+    node.recovers("evenkeel up; sha256sum --check --quiet sums");
 }
 
 pub fn deleted_objects_and_images_come_back(node: &Node) {
