@@ -71,7 +71,14 @@ fn up_names_a_component_that_fails_and_needs_no_reset() {
 #[test]
 #[ignore = "a long variation: every component"]
 fn up_names_each_component_that_fails() {
-    up_names_these_and_needs_no_reset(&[Etcd, Containerd, KubeApiserver, KubeControllerManager, KubeScheduler, KubeProxy]);
+    up_names_these_and_needs_no_reset(&[
+        Etcd,
+        Containerd,
+        KubeApiserver,
+        KubeControllerManager,
+        KubeScheduler,
+        KubeProxy,
+    ]);
 }
 
 fn up_names_these_and_needs_no_reset(components: &[Component]) {

@@ -17,7 +17,8 @@ pub fn may_lead_to_a_router(link: &Interface, node_addresses: &[IpAddr], routes:
     }
     let may_lead_to_guests = link.routes_for_others || link.veth || link.tunnel.is_some();
     let has_node = link.addresses.iter().any(|own| node_addresses.contains(&own.addr()));
-    let is_default = |route: &Route| route.destination.prefix_len() == 0 && route.interface.as_ref() == Some(&link.name);
+    let is_default =
+        |route: &Route| route.destination.prefix_len() == 0 && route.interface.as_ref() == Some(&link.name);
     !may_lead_to_guests || has_node || routes.iter().any(is_default)
 }
 

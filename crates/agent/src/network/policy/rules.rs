@@ -346,6 +346,7 @@ fn links(live: &Live, pods: &[&LivePod]) -> Vec<Link> {
         addresses: pod.addresses.clone(),
         owner: Owner::Pod { name: pod.name.clone(), uid: pod.uid.clone() },
     });
-    let of_probe = Link { name: probe::LINK.into(), addresses: live.probe_addresses.clone(), owner: Owner::Unrestricted };
+    let of_probe =
+        Link { name: probe::LINK.into(), addresses: live.probe_addresses.clone(), owner: Owner::Unrestricted };
     of_pods.chain([of_probe]).collect()
 }

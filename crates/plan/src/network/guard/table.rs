@@ -115,7 +115,9 @@ impl DesiredGuard {
         rules.push("meta l4proto tcp counter name \"etcd\" reject with tcp reset".into());
         parts.declarations.push(block("chain etcd", rules));
 
-        if let Some(nodes) = nodes && self.etcd_ports.iter().any(|port| port.serves_pods) {
+        if let Some(nodes) = nodes
+            && self.etcd_ports.iter().any(|port| port.serves_pods)
+        {
             // Another CNI may give pods addresses of its own choice. They come through the datastore's Service.
             let mut rules = vec!["ct status dnat accept".into()];
             rules.extend(matching("saddr", &self.pod_ranges, "accept"));

@@ -212,7 +212,8 @@ impl Inventory {
         let Some(selections) = selections else { return self.claims.keys().copied().collect() };
         let mut addresses = Vec::new();
         for (name, namespace) in &self.namespaces {
-            let here = Vec::from_iter(selections.iter().filter(|it| it.has_namespace(name, namespace.labels.as_deref())));
+            let here =
+                Vec::from_iter(selections.iter().filter(|it| it.has_namespace(name, namespace.labels.as_deref())));
             if here.is_empty() {
                 continue;
             }

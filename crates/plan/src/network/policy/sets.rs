@@ -39,7 +39,8 @@ impl PodSet {
         let selects = |it: &Selection| {
             it.has_namespace(&pod.namespace, namespace_labels.as_deref()) && it.pods.matches(&pod.labels)
         };
-        if IpFamily::of(address) != self.family || !self.selection.as_deref().is_none_or(|all| all.iter().any(selects)) {
+        if IpFamily::of(address) != self.family || !self.selection.as_deref().is_none_or(|all| all.iter().any(selects))
+        {
             return BTreeSet::new();
         }
         let Some((protocol, names)) = &self.named_ports else { return [address.to_string()].into() };

@@ -46,7 +46,9 @@ pub enum Tables {
 /// What a node has heard from a controller, or has read in its journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Knowledge {
-    Nothing { has_pods: bool },
+    Nothing {
+        has_pods: bool,
+    },
     NoPolicy,
     /// It had no rules until it heard that there are policies, and has yet to get those.
     PoliciesAreComing,

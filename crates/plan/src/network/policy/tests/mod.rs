@@ -165,7 +165,8 @@ fn an_address_that_two_pods_of_another_node_show_is_neithers() {
 #[test]
 fn only_a_link_with_a_plain_name_is_bound_and_only_to_addresses_that_are_its_alone() {
     let mut node = Node::new(0);
-    let probe = |name: &str, address| Link { name: name.into(), addresses: vec![ip(address)], owner: Owner::Unrestricted };
+    let probe =
+        |name: &str, address| Link { name: name.into(), addresses: vec![ip(address)], owner: Owner::Unrestricted };
     node.compiler.set_links(vec![
         probe("veth-evenkeel", "10.244.0.254"),
         probe("veth*", "10.244.0.2"),
