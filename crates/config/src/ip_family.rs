@@ -42,6 +42,11 @@ impl IpFamily {
         if self == Self::V4 { "ip" } else { "ip6" }
     }
 
+    /// The type of the family's addresses in an nftables set.
+    pub fn nft_address_type(self) -> &'static str {
+        if self == Self::V4 { "ipv4_addr" } else { "ipv6_addr" }
+    }
+
     /// The first of the ranges that is of this family.
     pub fn first_range(self, ranges: &[IpNet]) -> Option<IpNet> {
         ranges.iter().copied().find(|range| Self::of_range(*range) == self)

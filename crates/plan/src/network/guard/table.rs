@@ -138,8 +138,7 @@ impl DesiredGuard {
 impl Parts {
     fn declare_nodes(&mut self, addresses: &BTreeSet<IpAddr>) {
         for family in IpFamily::ALL {
-            let kind = if family == IpFamily::V4 { "ipv4_addr" } else { "ipv6_addr" };
-            let mut lines = vec![format!("type {kind}")];
+            let mut lines = vec![format!("type {}", family.nft_address_type())];
             let elements: Vec<_> = addresses.iter().filter(|address| IpFamily::of(**address) == family).collect();
             if !elements.is_empty() {
                 lines.push(format!("elements = {}", list(elements)));

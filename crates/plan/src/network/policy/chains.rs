@@ -13,7 +13,7 @@ use super::{
     script::Script,
     sets::{PodSet, Scope, Set, Sets},
     shared::Shared,
-    tables::{TABLE, keyword},
+    tables::TABLE,
 };
 
 /// One of the maps from a pod's address to its chain.
@@ -29,12 +29,12 @@ pub(super) struct Lookup {
 impl Lookup {
     pub fn map(self) -> String {
         let untracked = if self.tracked { "" } else { "untracked-" };
-        format!("{untracked}{}-{}", word(self.direction), keyword(self.family))
+        format!("{untracked}{}-{}", word(self.direction), self.family.nft_name())
     }
 
     /// The expressions for the client's address, the server's address and the server's port.
     fn fields(self) -> (String, String, &'static str) {
-        let ip = keyword(self.family);
+        let ip = self.family.nft_name();
         if self.tracked {
             (format!("ct original {ip} saddr"), format!("ct reply {ip} saddr"), "ct reply proto-src")
         } else {

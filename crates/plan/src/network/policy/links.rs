@@ -13,7 +13,7 @@ use super::{
     CLUSTER_DNS,
     inventory::{Holder, Inventory},
     script::{Script, SetName},
-    tables::{TABLE, keyword},
+    tables::TABLE,
 };
 
 const LONGEST_NAME: usize = 15;
@@ -76,7 +76,7 @@ impl Bindings {
                 add("bridge", "multicast-links".into(), name.clone());
             }
             for &address in &link.addresses {
-                let ip = keyword(IpFamily::of(address));
+                let ip = IpFamily::of(address).nft_name();
                 add("bridge", format!("links-{ip}"), format!("{name} . {address}"));
                 add("inet", format!("hairpins-{ip}"), format!("{address} . {address}"));
                 if inventory.holder(address).is_some_and(|holder| is_cluster_dns(&holder)) {

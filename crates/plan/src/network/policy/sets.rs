@@ -11,7 +11,7 @@ use super::{
     model::Selection,
     script::Script,
     shared::Shared,
-    tables::{TABLE, address_type},
+    tables::TABLE,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,9 +60,9 @@ pub(super) enum Set {
 impl Set {
     fn declaration(&self) -> String {
         match self {
-            Self::Pods(PodSet { family, named_ports: None, .. }) => format!("type {};", address_type(*family)),
-            Self::Pods(PodSet { family, .. }) => format!("type {} . inet_service;", address_type(*family)),
-            Self::Addresses(family, _) => format!("type {}; flags interval;", address_type(*family)),
+            Self::Pods(PodSet { family, named_ports: None, .. }) => format!("type {};", family.nft_address_type()),
+            Self::Pods(PodSet { family, .. }) => format!("type {} . inet_service;", family.nft_address_type()),
+            Self::Addresses(family, _) => format!("type {}; flags interval;", family.nft_address_type()),
             Self::Ports(_) => "type inet_service; flags interval;".into(),
         }
     }

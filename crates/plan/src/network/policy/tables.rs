@@ -24,21 +24,6 @@ pub fn remove() -> String {
     TABLES.map(|(family, name)| format!("add table {family} {name}\ndelete table {family} {name}\n")).concat()
 }
 
-/// The word for a family in a match. It also ends the names of that family's sets.
-pub(super) fn keyword(family: IpFamily) -> &'static str {
-    match family {
-        IpFamily::V4 => "ip",
-        IpFamily::V6 => "ip6",
-    }
-}
-
-pub(super) fn address_type(family: IpFamily) -> &'static str {
-    match family {
-        IpFamily::V4 => "ipv4_addr",
-        IpFamily::V6 => "ipv6_addr",
-    }
-}
-
 /// Both tables with empty sets, through which no pod sends or receives.
 pub(super) fn empty(subnets: &[IpNet], api_service: IpAddr) -> String {
     bridge_table(subnets) + &inet_table(subnets, api_service)
@@ -132,7 +117,7 @@ fn inet_table(subnets: &[IpNet], api_service: IpAddr) -> String {
         )
     });
     let link_local = link_local();
-    let ip = keyword(IpFamily::of(api_service));
+    let ip = IpFamily::of(api_service).nft_name();
     let api = format!("ct original {ip} daddr {api_service} meta l4proto 6 ct original proto-dst {API_SERVICE_PORT}");
     format!(
         "table inet {TABLE} {{
@@ -208,7 +193,7 @@ fn inet_table(subnets: &[IpNet], api_service: IpAddr) -> String {
 /// The rule for what comes from the bridge with a source outside the node's subnets.
 fn other_sources(family: IpFamily, subnets: &[IpNet]) -> String {
     let is_other = match family.first_range(subnets) {
-        Some(subnet) => format!("{} saddr != {}", keyword(family), subnet.trunc()),
+        Some(subnet) => format!("{} saddr != {}", family.nft_name(), subnet.trunc()),
         None => format!("meta nfproto {}", family.to_string().to_lowercase()),
     };
     format!("\t\t{is_other} iifname \"{BRIDGE}\" goto other-source\n")
@@ -217,7 +202,7 @@ fn other_sources(family: IpFamily, subnets: &[IpNet]) -> String {
 /// Passes the segments of an established connection that have no data, and one of the usual lengths of TCP's header.
 /// They are most of a short connection's packets, and this costs less than to judge them.
 fn empty_segments(family: IpFamily) -> String {
-    let ip = keyword(family);
+    let ip = family.nft_name();
     // Only IPv4 counts its own header in the length.
     let ip_header = if family == IpFamily::V4 { 20 } else { 0 };
     let rule = |words: u8| format!("\t\t{ip} length {} tcp doff {words} accept\n", ip_header + 4 * words);
@@ -234,6 +219,6 @@ fn link_local() -> String {
 }
 
 fn for_each(subnets: &[IpNet], rule: impl Fn(&str, IpNet) -> String) -> String {
-    let line = |subnet: &IpNet| format!("\t\t{}\n", rule(keyword(IpFamily::of_range(*subnet)), subnet.trunc()));
+    let line = |subnet: &IpNet| format!("\t\t{}\n", rule(IpFamily::of_range(*subnet).nft_name(), subnet.trunc()));
     subnets.iter().map(line).collect()
 }
