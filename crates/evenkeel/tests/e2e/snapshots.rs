@@ -268,9 +268,9 @@ impl<'a> S3<'a> {
         ));
         let s3 = Self { node, _server: server };
         let curl = s3.curl();
-        node.until(&format!(
-            "{curl} -X PUT {options} {ENDPOINT}/{bucket} || true; {curl} -T s3/pid {ENDPOINT}/{bucket}/first-write"
-        ));
+        // An upload would make a missing bucket by itself, without the options.
+        node.until(&format!("{curl} -X PUT {options} {ENDPOINT}/{bucket} || {curl} {ENDPOINT}/{bucket}"));
+        node.until(&format!("{curl} -T s3/pid {ENDPOINT}/{bucket}/first-write"));
         s3
     }
 
