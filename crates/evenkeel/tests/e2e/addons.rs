@@ -53,7 +53,8 @@ fn add_ons_are_kept_as_the_config_says() {
         dns_takes_values,
         crate::dns_over_tls::dns_forwards_over_tls_with_a_ca_that_the_host_trusts,
         host_files::files_pods_and_tools_come_and_go,
-        a_pods_data_survives_a_reboot,
+        a_pod_writes_to_its_volume,
+        long(a_pods_data_survives_a_reboot),
         volumes::a_released_volume_is_emptied_and_no_link_is_followed,
         long(volumes::an_nfs_volume_gets_our_template_which_goes_with_the_controller_manager),
         a_removed_add_on_is_pruned_and_its_claim_is_kept,
@@ -226,8 +227,12 @@ fn dns_takes_values(node: &Node) {
     node.roll_out(&config(|_| ()));
 }
 
-fn a_pods_data_survives_a_reboot(node: &Node) {
+fn a_pod_writes_to_its_volume(node: &Node) {
     node.recovers("evenkeel kubectl exec deploy/web -- sh -c 'echo kept > /data/file; busybox sync'");
+    assert_eq!(node.sh("cat /var/lib/evenkeel-volumes/*/data/file"), "kept");
+}
+
+fn a_pods_data_survives_a_reboot(node: &Node) {
     power::reboot(node);
     node.sh("evenkeel up");
     assert_eq!(node.recovers("evenkeel kubectl exec deploy/web -- cat /data/file"), "kept");

@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 use evenkeel_lab::{Init, Spec};
 use serde_json::Value;
 
-use crate::{cluster::Cluster, doctor, harness::scenarios};
+use crate::{cluster::Cluster, doctor, harness::scenarios, scenario::runs_long};
 
 fn chaos(cluster: &Cluster, options: &str) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_evenkeel"));
@@ -27,13 +27,14 @@ fn three_controllers_outlast_a_short_run_of_chaos() {
 
 fn the_rounds_are_those_of_the_seed_and_nothing_is_lost(cluster: &Cluster) {
     // Its rounds are short, and hit the pods as well as etcd.
-    let options = "--seed 59 --rounds 2";
+    let rounds = if runs_long() { 2 } else { 1 };
+    let options = format!("--seed 59 --rounds {rounds}");
     let planned = String::from_utf8(chaos(cluster, &format!("{options} --dry-run")).stdout).unwrap();
     let run = chaos(cluster, &format!("{options} --patience 5m -o json"));
     assert!(run.status.success());
     let said = String::from_utf8(run.stderr).unwrap();
     let report = serde_json::from_slice::<Value>(&run.stdout).unwrap();
-    assert!(planned.lines().count() > 12 && planned.lines().all(|line| said.contains(line)), "{planned}");
+    assert!(planned.lines().count() > 6 * rounds && planned.lines().all(|line| said.contains(line)), "{planned}");
     assert!(report["faults"].as_object().unwrap().len() >= 6, "{report}");
     assert!(report["acknowledgedWrites"].as_u64().unwrap() > 0, "{report}");
 }

@@ -20,6 +20,7 @@ use crate::{
     harness::{CONFIG, Node, await_output, finish, scenarios},
     network_repairs::repairs,
     policy_enforcement,
+    scenario::runs_long,
     wait::{recovers, require},
 };
 
@@ -47,7 +48,7 @@ pub fn scenarios(cluster: &Cluster) {
         long(policy_enforcement::a_node_that_was_off_at_the_first_policy_lets_nothing_through_when_it_boots),
         policy_enforcement::the_first_policy_holds_for_a_pod_that_is_made_with_it,
         policy_enforcement::policies_hold_through_services_and_host_ports_and_probes_pass,
-        policy_enforcement::pods_that_send_from_their_first_instruction_get_nothing_through_in_50_starts,
+        policy_enforcement::pods_that_send_from_their_first_instruction_get_nothing_through,
         policy_enforcement::a_forged_source_address_is_dropped,
         long(policy_enforcement::a_reused_address_inherits_nothing),
         policy_enforcement::rules_stay_while_the_agent_is_away_and_are_taken_over_without_a_gap,
@@ -328,18 +329,23 @@ fn policies_hold_through_services_and_host_ports_and_probes_pass(cluster: &Clust
     cluster.node(4).check();
 }
 
-fn pods_that_send_from_their_first_instruction_get_nothing_through_in_50_starts(cluster: &Cluster) {
+fn pods_that_send_from_their_first_instruction_get_nothing_through(cluster: &Cluster) {
     let targets = STRANGERS.map(|witness| witness.addresses(cluster)).concat();
     let received = || STRANGERS.map(|witness| witness.pings_received(cluster));
     let node = |number: usize| ["n4", "n5"][number % 2];
     let before = received();
-    for batch in [0..25, 25..50] {
-        apply(cluster, batch.map(|n| manifest(CLOSED, &format!("sender-{n}"), node(n), &pings(&targets))));
+    let starts = Vec::from_iter(0..if runs_long() { 50 } else { 10 });
+    for batch in starts.chunks(25) {
+        apply(cluster, batch.iter().map(|&n| manifest(CLOSED, &format!("sender-{n}"), node(n), &pings(&targets))));
         await_completed(cluster, CLOSED, "sender");
     }
     assert_eq!(received(), before);
     let logs = cluster.node(1).kubectl(&format!("logs -n {CLOSED} -l role=sender --tail -1"));
-    assert_eq!(logs.matches("2 packets transmitted, 0 packets received").count(), 50 * targets.len(), "{logs}");
+    assert_eq!(
+        logs.matches("2 packets transmitted, 0 packets received").count(),
+        starts.len() * targets.len(),
+        "{logs}"
+    );
 
     // Where no policy isolates it, such a pod's one try succeeds, and its pings are counted.
     let calls = at(targets.clone(), 8080).into_iter().map(|target| format!("wget -qO- \"http://{target}\" && "));

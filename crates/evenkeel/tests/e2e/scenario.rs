@@ -35,6 +35,12 @@ macro_rules! scenarios {
 }
 pub(crate) use scenarios;
 
+/// Whether this run includes the long variations.
+pub fn runs_long() -> bool {
+    let has_choice = env::var(CHOICE).is_ok_and(|choice| !choice.is_empty());
+    has_choice || env::args().any(|arg| arg == "--include-ignored" || arg == "--ignored")
+}
+
 /// Runs each scenario in turn. A failure is reported at the end, and does not hide the later ones.
 pub fn run_all<S: Fixture>(fixture: &S, scenarios: &[(&str, Scenario<S>)]) {
     run_closures(fixture, scenarios);
@@ -43,7 +49,7 @@ pub fn run_all<S: Fixture>(fixture: &S, scenarios: &[(&str, Scenario<S>)]) {
 /// As [`run_all`], for scenarios that are made from the rows of a table.
 pub fn run_closures<S: Fixture>(fixture: &S, scenarios: &[(&str, impl Fn(&S))]) {
     let choice = env::var(CHOICE).unwrap_or_default();
-    let runs_long = !choice.is_empty() || env::args().any(|arg| arg == "--include-ignored" || arg == "--ignored");
+    let runs_long = runs_long();
     let (scenarios, long): (Vec<_>, Vec<_>) =
         scenarios.iter().partition(|(name, _)| runs_long || !name.starts_with("long("));
     for (name, _) in long {
