@@ -26,7 +26,7 @@ fn three_controllers_outlast_a_short_run_of_chaos() {
 }
 
 fn the_rounds_are_those_of_the_seed_and_nothing_is_lost(cluster: &Cluster) {
-    // Its rounds are short, and hit the pods as well as etcd.
+    // Its rounds are short. The first hits etcd and the runtime's files, and the second the pod network.
     let rounds = if runs_long() { 2 } else { 1 };
     let options = format!("--seed 59 --rounds {rounds}");
     let planned = String::from_utf8(chaos(cluster, &format!("{options} --dry-run")).stdout).unwrap();
@@ -35,6 +35,6 @@ fn the_rounds_are_those_of_the_seed_and_nothing_is_lost(cluster: &Cluster) {
     let said = String::from_utf8(run.stderr).unwrap();
     let report = serde_json::from_slice::<Value>(&run.stdout).unwrap();
     assert!(planned.lines().count() > 6 * rounds && planned.lines().all(|line| said.contains(line)), "{planned}");
-    assert!(report["faults"].as_object().unwrap().len() >= 6, "{report}");
+    assert!(report["faults"].as_object().unwrap().len() >= 3 * rounds, "{report}");
     assert!(report["acknowledgedWrites"].as_u64().unwrap() > 0, "{report}");
 }
