@@ -124,7 +124,7 @@ pub fn logs_are_shown_followed_and_rotated(node: &Node) {
     await_line("before rotation");
     node.sh(&format!("seq -f %01000g 11000 >> {log}"));
     node.until(&format!("test $(stat -c %s {log}) -lt 1000000"));
-    node.sh(&format!("grep -q 'before rotation' {log}.1; test $(stat -c %s {log}.1) -gt 10485760"));
+    node.until(&format!("grep -q 'before rotation' {log}.1; test $(stat -c %s {log}.1) -gt 10485760"));
 
     // containerd logs the probe pod. It must do so at the start of the emptied file, and not after a hole.
     node.sh(&format!("evenkeel check; grep -q RunPodSandbox {log}; test $(stat -c %s {log}) -lt 1000000"));
